@@ -1,0 +1,66 @@
+"""Fixtures that choose the device and the implementation under test."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import tanhexp_cuda
+from tanhexp_cuda import _loader
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+pytest.register_assert_rewrite("oracle", "forms")
+
+# The fixtures below hold no state that one example could leave for the next.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def require_kernels(device):
+    """The reference would pass most tests, and so hide a broken build."""
+    if not any((Path(__file__).parents[1] / "csrc").glob("*.cpp")):
+        return device
+    if tanhexp_cuda.backend(device) == "reference":
+        pytest.fail(f"the {device} kernels did not load", pytrace=False)
+    return device
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """The string "cpu", and "cuda" where there is one, with its kernels loaded."""
+    return require_kernels(request.param)
+
+
+@pytest.fixture(params=["cuda"])
+def cuda(request):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return require_kernels(request.param)
+
+
+@pytest.fixture
+def without_kernels(device, monkeypatch):
+    """Every call takes the reference, as on a machine with no compiler."""
+    monkeypatch.setattr(_loader, "extension", None)
+    monkeypatch.setattr(_loader, "KERNEL_DEVICES", frozenset(), raising=False)
+
+
+@pytest.fixture(params=["kernels", "reference"])
+def path(request, device):
+    """Runs a test once on the kernels and once on the reference."""
+    if request.param == "reference":
+        request.getfixturevalue("without_kernels")
+    return request.param
