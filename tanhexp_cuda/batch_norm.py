@@ -1,0 +1,106 @@
+"""BatchNorm, an optional residual and TanhExp as one module."""
+
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import _has_any_global_hook
+
+from .functional import batch_norm_tanhexp
+from .modules import Activation
+
+
+class NormArguments(NamedTuple):
+    """The positional arguments that `F.batch_norm` and `batch_norm_tanhexp` share."""
+
+    x: Tensor
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    training: bool
+    momentum: float
+    eps: float
+
+
+def begin_batch(norm: _BatchNorm, x: Tensor) -> NormArguments:
+    """Do what `norm(x)` does before it normalises: check the rank and count the batch."""
+    norm._check_input_dim(x)
+    mean, var, momentum = norm.running_mean, norm.running_var, norm.momentum
+    if norm.training and not norm.track_running_stats:
+        mean = var = None
+    elif norm.training and (batches := norm.num_batches_tracked) is not None:
+        batches.add_(1)
+        if momentum is None:
+            momentum = 1.0 / float(batches)
+    training = norm.training or (mean is None and var is None)
+    return NormArguments(x, mean, var, norm.weight, norm.bias, training, momentum or 0.0, norm.eps)
+
+
+def is_customised(module: nn.Module) -> bool:
+    """Whether calling `module` runs more than its class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or _has_any_global_hook()
+    )
+
+
+def is_plain_tensor(x: Any) -> bool:
+    """False for tensor subclasses and for what tracers pass in a tensor's place."""
+    return type(x) in (Tensor, nn.Parameter) and not torch.jit.is_tracing()
+
+
+def is_fusable_activation(module: nn.Module, x: Tensor) -> TypeGuard[Activation]:
+    """Whether `module` is a TanhExp whose channels, if it has any, are those of a BatchNorm."""
+    if not isinstance(module, Activation) or type(module).forward is not Activation.forward:
+        return False
+    return not is_customised(module) and (
+        module.dim in (1, 1 - x.dim())
+        or not any(isinstance(v, Tensor) and v.numel() > 1 for v in (module.alpha, module.a))
+    )
+
+
+def is_fusable_residual(residual: Any, x: Tensor) -> bool:
+    """Whether adding `residual` to `x` neither broadcasts nor changes the dtype."""
+    return (
+        is_plain_tensor(residual)
+        and residual.shape == x.shape
+        and residual.dtype == x.dtype
+        and residual.device == x.device
+    )
+
+
+class BatchNormTanhExp(nn.Module):
+    """`activation(norm(x) + residual)`, without writing or saving the normalised tensor.
+
+    It is fused when `norm` is an `nn.BatchNorm1d`, `2d` or `3d`, `activation` is a TanhExp
+    module, and neither has hooks. Anything else, `nn.SyncBatchNorm` included, is called unfused.
+    """
+
+    def __init__(self, norm: nn.Module, activation: nn.Module) -> None:
+        super().__init__()
+        for name, module in (("norm", norm), ("activation", activation)):
+            if not isinstance(module, nn.Module):
+                raise TypeError(f"{name} must be an nn.Module instance, got {module!r}")
+        self.norm = norm
+        self.activation = activation
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        norm, activation = self.norm, self.activation
+        if (
+            is_plain_tensor(x)
+            and isinstance(norm, _BatchNorm)
+            and type(norm).forward is _BatchNorm.forward
+            and not is_customised(norm)
+            and is_fusable_activation(activation, x)
+            and (residual is None or is_fusable_residual(residual, x))
+        ):
+            return batch_norm_tanhexp(
+                *begin_batch(norm, x), alpha=activation.alpha, a=activation.a, residual=residual
+            )
+        return activation(norm(x) if residual is None else norm(x) + residual)
