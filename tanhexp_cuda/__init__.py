@@ -1,0 +1,18 @@
+"""Fused CUDA and CPU kernels for the TanhExp family, `f(x) = x*tanh(exp(alpha*x) + a)`."""
+
+from ._loader import backend
+from .batch_norm import BatchNormTanhExp
+from .functional import batch_norm_tanhexp, tanhexp, tanhexp_glu
+from .modules import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, TanhExpGLU
+
+__all__ = [
+    "BatchNormTanhExp",
+    "LazyLearnableTanhExp",
+    "LearnableTanhExp",
+    "TanhExp",
+    "TanhExpGLU",
+    "backend",
+    "batch_norm_tanhexp",
+    "tanhexp",
+    "tanhexp_glu",
+]

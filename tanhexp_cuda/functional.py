@@ -1,0 +1,145 @@
+"""The public functions, and the path that each call takes.
+
+An eager call goes straight to the extension, which returns None for whatever it does not handle:
+a tensor subclass, a device with no kernel, a bad argument. Those calls, and compiled ones, are
+checked here and then go to the dispatcher op or to the reference.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import handle_torch_function, has_torch_function
+
+from . import _checks, _loader, reference
+from ._ops import split_coefficients
+from .reference import Coefficient
+
+_ops = torch.ops.tanhexp_cuda
+
+
+def tanhexp(
+    x: Tensor,
+    alpha: Coefficient = 1.0,
+    a: Coefficient = 0.0,
+    *,
+    dim: int = 1,
+    bias: Tensor | None = None,
+    inplace: bool = False,
+) -> Tensor:
+    """`z * tanh(exp(alpha*z) + a)`, where `z = x + bias`.
+
+    Args:
+        x: A float16, bfloat16, float32 or float64 tensor of any shape and strides.
+        alpha, a: Each a number, a tensor of one element, or a 1-D tensor of `x.size(dim)` elements.
+        dim: The channel dimension. It is ignored when nothing is per channel.
+        bias: A 1-D tensor of `x.size(dim)` elements.
+        inplace: Overwrite and return `x`.
+    """
+    if not is_compiling() and _loader.extension is not None:
+        y: Tensor | None = _loader.extension.tanhexp(x, alpha, a, bias, dim, inplace)
+        if y is not None:
+            return y
+    arguments = (x, alpha, a, bias)
+    if _is_overridden(arguments):
+        return handle_torch_function(tanhexp, arguments, x, alpha, a, dim=dim, bias=bias, inplace=inplace)
+    _checks.check_tanhexp(x, alpha, a, bias, dim, inplace)
+    if not _takes_op(arguments, beats_inductor=_any_per_channel(alpha, a, bias)):
+        return (reference.tanhexp_ if inplace else reference.tanhexp)(x, alpha, a, bias, dim)
+    alpha_tensor, a_tensor, *values = split_coefficients(alpha, a)
+    result: Tensor = _ops.tanhexp(x.clone() if inplace else x, alpha_tensor, a_tensor, bias, *values, dim)
+    return x.copy_(result) if inplace else result
+
+
+def tanhexp_glu(
+    gate: Tensor, up: Tensor | None = None, *, alpha: Coefficient = 1.0, a: Coefficient = 0.0
+) -> Tensor:
+    """`tanhexp(gate, alpha, a, dim=-1) * up`.
+
+    With no `up`, the last dimension of `gate` is split in two, and the first half is activated.
+    """
+    if not is_compiling() and _loader.extension is not None:
+        y: Tensor | None = _loader.extension.glu(gate, alpha, a, up)
+        if y is not None:
+            return y
+    arguments = (gate, alpha, a, up)
+    if _is_overridden(arguments):
+        return handle_torch_function(tanhexp_glu, arguments, gate, up, alpha=alpha, a=a)
+    _checks.check_glu(gate, up, alpha, a)
+    if not _takes_op(arguments, beats_inductor=up is None or _any_per_channel(alpha, a)):
+        return reference.glu(gate, alpha, a, up)
+    alpha_tensor, a_tensor, *values = split_coefficients(alpha, a)
+    wide_gate, up = _promoted(gate, up)
+    return _ops.glu(wide_gate, alpha_tensor, a_tensor, up, *values).to(gate.dtype)
+
+
+def batch_norm_tanhexp(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    alpha: Coefficient = 1.0,
+    a: Coefficient = 0.0,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`tanhexp(F.batch_norm(x, ...) + residual, alpha, a)`, with no normalised tensor written or saved.
+
+    The positional arguments are those of `torch.nn.functional.batch_norm`.
+    """
+    options = (running_mean, running_var, weight, bias, training, momentum, eps)
+    if not is_compiling() and _loader.extension is not None:
+        y: Tensor | None = _loader.extension.batch_norm(x, alpha, a, residual, *options)
+        if y is not None:
+            return y
+    arguments = (x, alpha, a, weight, bias, residual, running_mean, running_var)
+    if _is_overridden(arguments):
+        return handle_torch_function(
+            batch_norm_tanhexp, arguments, x, *options, alpha=alpha, a=a, residual=residual
+        )
+    _checks.check_batch_norm(x, running_mean, running_var, weight, bias, training, eps, alpha, a, residual)
+    if not _takes_op(arguments, beats_inductor=True):
+        return reference.batch_norm(*arguments, eps, training, momentum)
+    alpha_tensor, a_tensor, *values = split_coefficients(alpha, a)
+    wide_x, residual = _promoted(x, residual)
+    mean, var = running_mean, running_var
+    if training:
+        mean, var = _ops.batch_moments(wide_x.detach(), running_mean, running_var, momentum)
+    tensors = (wide_x, alpha_tensor, a_tensor, weight, bias, residual, mean, var)
+    return _ops.batch_norm(*tensors, *values, eps, training).to(x.dtype)
+
+
+def _is_overridden(arguments: tuple[object, ...]) -> bool:
+    """Whether an argument, such as an fx Proxy, wants the whole call through `__torch_function__`."""
+    return not is_compiling() and has_torch_function(arguments)
+
+
+def _any_per_channel(*values: Coefficient | None) -> bool:
+    return any(isinstance(value, Tensor) and value.numel() != 1 for value in values)
+
+
+def _takes_op(arguments: tuple[Any, ...], *, beats_inductor: bool) -> bool:
+    """Whether checked arguments, x first, go to the kernels rather than the reference."""
+    if any(isinstance(t, Tensor) and type(t) not in (Tensor, torch.nn.Parameter) for t in arguments):
+        return False
+    device = arguments[0].device
+    if not is_compiling():
+        return _loader.has_kernels(device) and not torch.jit.is_tracing()
+    # On torch 2.11, is_exporting() is true under plain torch.compile too; the flag behind it is right.
+    if torch.compiler._is_exporting_flag or device.type not in _loader.KERNEL_DEVICES:
+        return False
+    # On a GPU, Inductor reaches the memory floor on the simple forms, and can fuse their neighbours in.
+    return beats_inductor or device.type == "cpu"
+
+
+def _promoted(x: Tensor, other: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The kernels read all full-size tensors in one dtype; autocast may hand us two."""
+    if other is None or other.dtype == x.dtype:
+        return x, other
+    dtype = torch.promote_types(x.dtype, other.dtype)
+    return x.to(dtype), other.to(dtype)

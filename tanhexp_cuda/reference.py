@@ -1,0 +1,192 @@
+"""The same functions in overflow-safe PyTorch ops, for whatever must see through the kernels.
+
+Autograd may differentiate any function here, to any order. The clamps are what keeps that free of
+NaN: their derivative is a mask, which drops an `inf * 0` where a product would keep it.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Coefficient = Tensor | float
+Gradients = tuple[Tensor | None, ...]
+
+# exp() is exactly 0 at the lower bound, and still finite at the upper.
+_EXPONENT_BOUNDS = {torch.float32: (-110.0, 88.7), torch.float64: (-750.0, 709.7)}
+# Past this, tanh is 1 and its slope is lost in the rounding of float64.
+_SATURATION = 24.0
+
+
+def tanhexp(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, dim: int) -> Tensor:
+    return _value(_biased(x, bias, dim), alpha, a, dim, x.dtype).to(x.dtype)
+
+
+def tanhexp_(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, dim: int) -> Tensor:
+    return x.copy_(tanhexp(x.clone(), alpha, a, bias, dim))
+
+
+def glu(gate: Tensor, alpha: Coefficient, a: Coefficient, up: Tensor | None) -> Tensor:
+    if up is None:
+        gate, up = gate.chunk(2, -1)
+    return (_value(_widened(gate), alpha, a, -1, gate.dtype) * up).to(gate.dtype)
+
+
+def batch_norm(
+    x: Tensor,
+    alpha: Coefficient,
+    a: Coefficient,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    eps: float,
+    training: bool,
+    momentum: float,
+) -> Tensor:
+    z = normalized(x, weight, bias, running_mean, running_var, eps, training, momentum)
+    return _value(z if residual is None else z + residual, alpha, a, 1, x.dtype).to(x.dtype)
+
+
+def normalized(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    eps: float,
+    training: bool,
+    momentum: float,
+) -> Tensor:
+    """`F.batch_norm` in the arithmetic type, for parameters and statistics of any dtype."""
+    x = _widened(x)
+    mean, var, weight, bias = (
+        t if t is None or t.dtype == x.dtype else t.to(x.dtype)
+        for t in (running_mean, running_var, weight, bias)
+    )
+    z = F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
+    for running, updated in ((running_mean, mean), (running_var, var)):
+        if training and running is not None and updated is not None and running.dtype != x.dtype:
+            running.copy_(updated)
+    return z
+
+
+def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    var, mean = torch.var_mean(_widened(x), _other_dims(x, 1), correction=0)
+    return mean, var
+
+
+def tanhexp_backward(
+    grad: Tensor, x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, dim: int
+) -> Gradients:
+    dz, dalpha, da = _chain_rule(grad, _biased(x, bias, dim), alpha, a, dim)
+    return dz, dalpha, da, _summed_for(bias, dz, dim)
+
+
+def glu_backward(
+    grad: Tensor, gate: Tensor, alpha: Coefficient, a: Coefficient, up: Tensor | None
+) -> Gradients:
+    z, factor = gate.chunk(2, -1) if up is None else (gate, up)
+    z = _widened(z)
+    dz, dalpha, da = _chain_rule(grad, z, alpha, a, -1, factor)
+    dup = _value(z, alpha, a, -1, gate.dtype) * grad
+    return (torch.cat((dz, dup), -1), dalpha, da, None) if up is None else (dz, dalpha, da, dup)
+
+
+def batch_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    alpha: Coefficient,
+    a: Coefficient,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mean: Tensor,
+    var: Tensor,
+    eps: float,
+    training: bool,
+) -> Gradients:
+    if training:  # Again, so that higher derivatives see how they depend on x.
+        mean, var = batch_moments(x)
+    x = _widened(x)
+    inverse_deviation = torch.rsqrt(_along(var, x, 1) + eps)
+    standardized = (x - _along(mean, x, 1)) * inverse_deviation
+    gain = 1.0 if weight is None else _along(weight, x, 1)
+    z = _biased(standardized * gain, bias, 1)
+    dz, dalpha, da = _chain_rule(grad, z if residual is None else z + residual, alpha, a, 1)
+    dx = dz
+    if training:
+        dims = _other_dims(x, 1)
+        dx = dz - dz.mean(dims, keepdim=True) - standardized * (dz * standardized).mean(dims, keepdim=True)
+    dweight = _summed_for(weight, dz * standardized, 1)
+    return dx * (gain * inverse_deviation), dalpha, da, dweight, _summed_for(bias, dz, 1), dz, None, None
+
+
+def _terms(x: Tensor, alpha: Coefficient, a: Coefficient, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """alpha*x, u = exp(alpha*x) and u + a, each held within the range where it still matters."""
+    if isinstance(alpha, Tensor):
+        x = x * _along(alpha, x, dim)
+    elif alpha != 1:
+        x = x * alpha
+    exponent = x.clamp(*_EXPONENT_BOUNDS[x.dtype])
+    u = exponent.exp()
+    argument = u + (_along(a, x, dim) if isinstance(a, Tensor) else a)
+    return exponent, u, argument.clamp(-_SATURATION, _SATURATION)
+
+
+def _value(x: Tensor, alpha: Coefficient, a: Coefficient, dim: int, result_dtype: torch.dtype) -> Tensor:
+    argument = _terms(x, alpha, a, dim)[2]
+    t = argument.tanh()
+    if result_dtype == x.dtype:
+        # Autograd takes tanh's slope as 1 - t*t, which near saturation is only good enough for the halves.
+        magnitude = argument.abs()
+        t = torch.where(magnitude < 1, t, argument.sign() * (1 - 2 * torch.sigmoid(-2 * magnitude)))
+    y = torch.where((t == 0) & (x.abs() == torch.inf), 0.0, x) * t
+    for parameter in (alpha, a):
+        if isinstance(parameter, Tensor):
+            # Adds 0, but lets a NaN or infinite gradient reach the parameter past the clamps' masks.
+            y = y + t.detach() * (_along(parameter, x, dim) * 0)
+    return y
+
+
+def _chain_rule(
+    grad: Tensor, x: Tensor, alpha: Coefficient, a: Coefficient, dim: int, factor: Coefficient = 1.0
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of `f(x) * factor` for x, alpha and a."""
+    exponent, u, argument = _terms(x, alpha, a, dim)
+    saturated = argument.abs() == _SATURATION
+    s = torch.where(saturated, 0.0, 4 * torch.sigmoid(2 * argument) * torch.sigmoid(-2 * argument))
+    us = torch.where(saturated | ((u == 0) & (s == s)), 0.0, u * s)
+    dx = (argument.tanh() + exponent * us) * factor * grad
+    dalpha = _summed_for(alpha, x * us * factor * grad * x, dim) if isinstance(alpha, Tensor) else None
+    da = _summed_for(a, x * s * factor * grad, dim) if isinstance(a, Tensor) else None
+    return dx, dalpha, da
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def _biased(x: Tensor, bias: Tensor | None, dim: int) -> Tensor:
+    x = _widened(x)
+    return x if bias is None else x + _along(bias, x, dim)
+
+
+def _along(values: Tensor, x: Tensor, dim: int) -> Tensor:
+    """One value, or one per channel, in x's dtype and shaped to broadcast along `dim`."""
+    values = values.to(x.dtype)
+    if values.numel() == 1:
+        return values.reshape(())
+    return values.reshape([-1] + [1] * (x.dim() - 1 - dim % x.dim()))
+
+
+def _other_dims(x: Tensor, dim: int) -> list[int]:
+    return [other for other in range(x.dim()) if other != dim % x.dim()]
+
+
+def _summed_for(parameter: Tensor | None, terms: Tensor, dim: int) -> Tensor | None:
+    if parameter is None:
+        return None
+    if parameter.numel() == 1:
+        return terms.sum().reshape(parameter.shape)
+    return terms if terms.dim() == 1 else terms.sum(_other_dims(terms, dim))
