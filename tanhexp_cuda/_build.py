@@ -16,7 +16,6 @@ from functools import cache
 from pathlib import Path
 
 import filelock
-import ninja
 import torch
 
 from . import _toolchain
@@ -26,7 +25,7 @@ PACKAGE = Path(__file__).resolve().parent
 MODULE_NAME = "_kernels"
 
 # What a log says when the build was stopped from outside, and so may well succeed next time.
-_INTERRUPTED = re.compile(r"Killed|Terminated|[Ii]nterrupt|No space left|quota exceeded|out of memory")
+_INTERRUPTED = re.compile(r"Killed|Terminated|interrupted by|No space left|quota exceeded|out of memory")
 
 
 @dataclass(frozen=True)
@@ -166,7 +165,9 @@ def _run_compilers(
 
     environment = {
         **os.environ,
-        "PATH": os.pathsep.join(filter(None, [ninja.BIN_DIR, os.environ.get("PATH", os.defpath)])),
+        "PATH": os.pathsep.join(
+            filter(None, [_toolchain.ninja_folder(), os.environ.get("PATH", os.defpath)])
+        ),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
     }
     if toolkit:
@@ -186,6 +187,7 @@ def _run_compilers(
     }
     return subprocess.run(
         [sys.executable, str(PACKAGE / "_compile.py"), json.dumps(arguments)],
+        cwd=folder,
         env=environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -63,6 +63,15 @@ def find_compiler() -> str:
     return compiler
 
 
+def ninja_folder() -> str | None:
+    """Where the ninja wheel put its program: not on PATH unless the environment was activated."""
+    try:
+        import ninja
+    except ImportError:  # pip runs setup.py before it installs our dependencies.
+        return None
+    return ninja.BIN_DIR
+
+
 def openmp_flags(compiler: str) -> list[str]:
     """Flags for compiling only: left unlinked, the OpenMP calls bind to the runtime that torch loaded."""
     if sys.platform == "darwin":
