@@ -4,6 +4,8 @@ from ._loader import backend
 from .batch_norm import BatchNormTanhExp
 from .functional import batch_norm_tanhexp, tanhexp, tanhexp_glu
 from .modules import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, TanhExpGLU
+from .optim import parameter_groups
+from .replace import replace_activations
 
 __all__ = [
     "BatchNormTanhExp",
@@ -13,6 +15,8 @@ __all__ = [
     "TanhExpGLU",
     "backend",
     "batch_norm_tanhexp",
+    "parameter_groups",
+    "replace_activations",
     "tanhexp",
     "tanhexp_glu",
 ]

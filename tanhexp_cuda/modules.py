@@ -6,12 +6,13 @@ Users pickle these: the class paths and attribute names are a stored format.
 import math
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter, is_lazy
+from typing_extensions import Self
 
 from .functional import tanhexp, tanhexp_glu
 
@@ -29,9 +30,7 @@ def _number(name: str, value: object) -> float:
 def _flag(inplace: object) -> bool:
     # TanhExp(0.5) would otherwise pass for inplace=True, with alpha still 1.
     if not isinstance(inplace, bool):
-        raise TypeError(
-            f"inplace must be a bool, got {inplace!r}; alpha and a are passed by keyword"
-        )
+        raise TypeError(f"inplace must be a bool, got {inplace!r}; alpha and a are passed by keyword")
     return inplace
 
 
@@ -61,8 +60,7 @@ class TanhExpBase(nn.Module):
     def extra_repr(self) -> str:
         values = {name: getattr(self, name) for name in COEFFICIENTS}
         return ", ".join(
-            f"{name}={'learned' if isinstance(value, Tensor) else value}"
-            for name, value in values.items()
+            f"{name}={'learned' if isinstance(value, Tensor) else value}" for name, value in values.items()
         )
 
 
@@ -187,9 +185,7 @@ class LazyLearnableTanhExp(LazyModuleMixin, LearnableTanhExp):
 
     def initialize_parameters(self, x: Tensor) -> None:
         if not -x.dim() <= self.dim < x.dim():
-            raise IndexError(
-                f"dim={self.dim} is out of range for an input of shape {tuple(x.shape)}"
-            )
+            raise IndexError(f"dim={self.dim} is out of range for an input of shape {tuple(x.shape)}")
         # A checkpoint may have filled one Parameter or both.
         size = self.num_parameters or int(x.size(self.dim))
         # A first call in inference mode must not leave Parameters that cannot be trained.
@@ -206,9 +202,7 @@ class TanhExpGLU(TanhExpBase):
     `alpha` and `a` are numbers, or `nn.Parameter`s to learn them along the last dimension.
     """
 
-    def __init__(
-        self, *, alpha: float | nn.Parameter = 1.0, a: float | nn.Parameter = 0.0
-    ) -> None:
+    def __init__(self, *, alpha: float | nn.Parameter = 1.0, a: float | nn.Parameter = 0.0) -> None:
         super().__init__()
         self.alpha = alpha if isinstance(alpha, nn.Parameter) else _number("alpha", alpha)
         self.a = a if isinstance(a, nn.Parameter) else _number("a", a)
