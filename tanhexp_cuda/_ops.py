@@ -103,8 +103,7 @@ def _composite_batch_norm(*args: Any) -> Tensor:
 def _composite_batch_moments(
     x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, momentum: float
 ) -> tuple[Tensor, Tensor]:
-    if running_mean is not None:
-        reference.normalized(x, None, None, running_mean, running_var, 1.0, True, momentum)
+    reference.update_statistics(x, running_mean, running_var, momentum)
     return reference.batch_moments(x)
 
 

@@ -60,15 +60,25 @@ def normalized(
 ) -> Tensor:
     """`F.batch_norm` in the arithmetic type, for parameters and statistics of any dtype."""
     x = _widened(x)
-    mean, var, weight, bias = (
-        t if t is None or t.dtype == x.dtype else t.to(x.dtype)
-        for t in (running_mean, running_var, weight, bias)
-    )
-    z = F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
+    if not training or 0 in x.shape:
+        mean, var, weight, bias = (_cast(t, x) for t in (running_mean, running_var, weight, bias))
+        return F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
+    update_statistics(x, running_mean, running_var, momentum)
+    # Spelled out: in training, F.batch_norm's third derivative and its second in forward mode are wrong.
+    return _affine(_standardized(x, *batch_moments(x), eps)[0], weight, bias)
+
+
+def update_statistics(
+    x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, momentum: float
+) -> None:
+    if running_mean is None or running_var is None:
+        return
+    x = _widened(x.detach())
+    mean, var = _cast(running_mean, x), _cast(running_var, x)
+    F.batch_norm(x, mean, var, training=True, momentum=momentum)
     for running, updated in ((running_mean, mean), (running_var, var)):
-        if training and running is not None and updated is not None and running.dtype != x.dtype:
+        if updated is not None and running.dtype != x.dtype:
             running.copy_(updated)
-    return z
 
 
 def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,18 +118,26 @@ def batch_norm_backward(
 ) -> Gradients:
     if training:  # Again, so that higher derivatives see how they depend on x.
         mean, var = batch_moments(x)
-    x = _widened(x)
-    inverse_deviation = torch.rsqrt(_along(var, x, 1) + eps)
-    standardized = (x - _along(mean, x, 1)) * inverse_deviation
-    gain = 1.0 if weight is None else _along(weight, x, 1)
-    z = _biased(standardized * gain, bias, 1)
+    standardized, inverse_deviation = _standardized(_widened(x), mean, var, eps)
+    z = _affine(standardized, weight, bias)
     dz, dalpha, da = _chain_rule(grad, z if residual is None else z + residual, alpha, a, 1)
     dx = dz
     if training:
         dims = _other_dims(x, 1)
         dx = dz - dz.mean(dims, keepdim=True) - standardized * (dz * standardized).mean(dims, keepdim=True)
     dweight = _summed_for(weight, dz * standardized, 1)
-    return dx * (gain * inverse_deviation), dalpha, da, dweight, _summed_for(bias, dz, 1), dz, None, None
+    dx = _affine(dx * inverse_deviation, weight, None)
+    return dx, dalpha, da, dweight, _summed_for(bias, dz, 1), dz, None, None
+
+
+def _standardized(x: Tensor, mean: Tensor, var: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """x with mean 0 and deviation 1 in each channel, and the factor that scaled it."""
+    inverse_deviation = torch.rsqrt(_along(var, x, 1) + eps)
+    return (x - _along(mean, x, 1)) * inverse_deviation, inverse_deviation
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    return _biased(x if weight is None else x * _along(weight, x, 1), bias, 1)
 
 
 def _terms(x: Tensor, alpha: Coefficient, a: Coefficient, dim: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -167,6 +185,10 @@ def _widened(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def _cast(values: Tensor | None, x: Tensor) -> Tensor | None:
+    return values if values is None or values.dtype == x.dtype else values.to(x.dtype)
+
+
 def _biased(x: Tensor, bias: Tensor | None, dim: int) -> Tensor:
     x = _widened(x)
     return x if bias is None else x + _along(bias, x, dim)
@@ -174,10 +196,8 @@ def _biased(x: Tensor, bias: Tensor | None, dim: int) -> Tensor:
 
 def _along(values: Tensor, x: Tensor, dim: int) -> Tensor:
     """One value, or one per channel, in x's dtype and shaped to broadcast along `dim`."""
-    values = values.to(x.dtype)
-    if values.numel() == 1:
-        return values.reshape(())
-    return values.reshape([-1] + [1] * (x.dim() - 1 - dim % x.dim()))
+    shape = [-1] + [1] * (x.dim() - 1 - dim % x.dim()) if x.dim() else []
+    return values.to(x.dtype).reshape(shape)
 
 
 def _other_dims(x: Tensor, dim: int) -> list[int]:
