@@ -3,6 +3,7 @@
 from ._loader import backend
 from .batch_norm import BatchNormTanhExp
 from .functional import batch_norm_tanhexp, tanhexp, tanhexp_glu
+from .fuse import fuse
 from .modules import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, TanhExpGLU
 from .optim import parameter_groups
 from .replace import replace_activations
@@ -15,6 +16,7 @@ __all__ = [
     "TanhExpGLU",
     "backend",
     "batch_norm_tanhexp",
+    "fuse",
     "parameter_groups",
     "replace_activations",
     "tanhexp",

@@ -55,13 +55,17 @@ def is_plain_tensor(x: Any) -> bool:
     return type(x) in (Tensor, nn.Parameter) and not torch.jit.is_tracing()
 
 
+def fits_norm_channels(x: Tensor, alpha: Tensor | float, a: Tensor | float, dim: int) -> bool:
+    """Whether the channels of `alpha` and `a`, if they have any, are those of a BatchNorm."""
+    return dim in (1, 1 - x.dim()) or not any(isinstance(v, Tensor) and v.numel() != 1 for v in (alpha, a))
+
+
 def is_fusable_activation(module: nn.Module, x: Tensor) -> TypeGuard[Activation]:
-    """Whether `module` is a TanhExp whose channels, if it has any, are those of a BatchNorm."""
-    if not isinstance(module, Activation) or type(module).forward is not Activation.forward:
-        return False
-    return not is_customised(module) and (
-        module.dim in (1, 1 - x.dim())
-        or not any(isinstance(v, Tensor) and v.numel() > 1 for v in (module.alpha, module.a))
+    return (
+        isinstance(module, Activation)
+        and type(module).forward is Activation.forward
+        and not is_customised(module)
+        and fits_norm_channels(x, module.alpha, module.a, module.dim)
     )
 
 
