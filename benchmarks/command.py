@@ -1,0 +1,111 @@
+"""What the timing commands share: their options, and the loop over kernel cases."""
+
+import argparse
+import functools
+import multiprocessing
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from tqdm import tqdm
+
+from benchmarks import report, timing
+from benchmarks.cases import Case
+from benchmarks.check import WrongResult
+from benchmarks.measure import PEERS, PHASES, compile_case, measure
+from benchmarks.results import Results
+
+Item = TypeVar("Item")
+
+_CASE_COLUMNS = ("case", *(field.name for field in fields(Case)), "elements", "dense")
+_TIME_COLUMNS = ("phase", "contender", "clock", "microseconds", "gb_per_s", "peak_bytes")
+
+
+def positive(text: str) -> int:
+    """An argument like 64 or 16e6."""
+    if not 1 <= float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"expected 1 or more, got {text}")
+    return int(float(text))
+
+
+def device_parser(description: str | None) -> argparse.ArgumentParser:
+    """A parser with the options of every command that runs on a device."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    parser.add_argument("--device", choices=devices, default=devices[0])
+    parser.add_argument("--threads", type=positive, help="CPU threads (default: PyTorch's)")
+    parser.add_argument("--plot", type=Path, help="draw the results into this image")
+    return parser
+
+
+def timing_parser(description: str | None, seconds: float) -> argparse.ArgumentParser:
+    """A parser with the options of every timing command."""
+    parser = device_parser(description)
+    add = parser.add_argument
+    add("--csv", type=Path, help="append each result to this file as it comes")
+    add("--seconds", type=float, default=seconds, help="per timing (default: %(default)s)")
+    add("--precompile", type=positive, metavar="PROCESSES", help="only fill torch.compile's cache")
+    return parser
+
+
+def kernel_parser(
+    description: str | None, peers: Sequence[str], phases: Sequence[str], seconds: float = 0.05
+) -> argparse.ArgumentParser:
+    """A parser with the options that `run_cases` reads."""
+    parser = timing_parser(description, seconds)
+    add = parser.add_argument
+    add("--peers", nargs="*", choices=PEERS, default=peers, help=f"default: {' '.join(peers)}")
+    add("--phases", nargs="+", choices=PHASES, default=phases, help=f"default: {' '.join(phases)}")
+    add("--keep-going", action="store_true", help="skip a case that is wrong, and fail at the end")
+    return parser
+
+
+def precompile(work: Callable[[Item], None], items: Sequence[Item], options: argparse.Namespace) -> None:
+    """Do the work in parallel processes, for what it leaves in torch.compile's disk cache."""
+    context = multiprocessing.get_context("spawn")
+    threads = (options.threads or torch.get_num_threads(),)  # part of the cache's key
+    with ProcessPoolExecutor(options.precompile, context, torch.set_num_threads, threads) as pool:
+        for future in tqdm([pool.submit(work, item) for item in items], "compiling", disable=None):
+            future.result()
+
+
+def run_cases(benchmark: str, cases: Sequence[Case], options: argparse.Namespace) -> None:
+    """Check and time each case, then print the summary."""
+    device = torch.device(options.device)
+    if options.precompile:
+        compiling = [case for case in cases if case.compiled or "compiled" in options.peers]
+        work = functools.partial(compile_case, device=device, peers=options.peers)
+        precompile(work, compiling, options)
+        return
+
+    timing.keep_freed_memory()
+    failures = 0
+    with timing.cpu_threads(options.threads):
+        results = Results(benchmark, _CASE_COLUMNS + _TIME_COLUMNS, device, options.csv)
+        for case in (progress := tqdm(cases, unit="case", disable=None)):
+            progress.set_postfix_str(str(case))
+            try:
+                rows = measure(case, device, options.peers, options.phases, options.seconds)
+            except torch.OutOfMemoryError:
+                tqdm.write(f"{case}: skipped, out of memory", sys.stderr)
+            except Exception as error:
+                wrong = isinstance(error, WrongResult)
+                message = str(error) if wrong else f"{case}: {traceback.format_exc()}"
+                if not options.keep_going:
+                    raise SystemExit(message) from error
+                tqdm.write(message, sys.stderr)
+                failures += 1
+            else:
+                shape = "x".join(map(str, case.shape))
+                derived = {"case": str(case), "elements": case.elements, "dense": case.dense}
+                results.add([asdict(case) | derived | {"shape": shape} | row for row in rows])
+    report.show(results.frame(), options.plot)
+    if failures:
+        raise SystemExit(f"{failures} of {len(cases)} cases failed")

@@ -1,0 +1,166 @@
+"""Check one case, then time it beside its peers.
+
+Large CUDA cases are timed on the device, by replaying a graph that rotates over several sets of
+inputs, so that none is found in L2. Everything else is timed by the wall clock, on one set that
+stays in cache if it fits. Small cases run as a chain of layers, which spreads the fixed cost of
+starting a backward pass as a network does.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+import torch._functorch.config
+from torch import Tensor
+
+from benchmarks import timing
+from benchmarks.cases import Case, Tensors, make_tensors
+from benchmarks.check import check
+from benchmarks.contenders import NATIVE_PEERS, Layer, build
+from benchmarks.results import Row
+from benchmarks.timing import Job
+
+# `one_thread` and `tenth` are our own op, on one CPU thread and on a tenth of the elements.
+PEERS = ("floor", "formula", "compiled", *NATIVE_PEERS, "one_thread", "tenth")
+PHASES = ("forward", "backward", "both")
+
+_CHAIN_LENGTH = 10
+_MAX_SETS = 16
+
+
+def measure(
+    case: Case, device: torch.device, peers: Sequence[str], phases: Sequence[str], seconds: float
+) -> list[Row]:
+    """One row for each contender and phase. Raises WrongResult before timing a wrong result."""
+    contenders = _contenders(case, device, peers)
+    replayed = device.type == "cuda" and not case.small
+    chained = case.small and not case.compiled and case.op != "packed_gate"
+
+    @functools.cache
+    def input_sets(variant: Case) -> list[Tensors]:
+        count = _rotation(variant) if replayed else _CHAIN_LENGTH if chained else 1
+        return [make_tensors(variant, device) for _ in range(count)]
+
+    def job(name: str, phase: str, set_count: int | None = None) -> Job:
+        variant = contenders[name]
+        sets = input_sets(variant)[:set_count]
+        if name == "floor":
+            return Job(_floor(case.passes(phase), sets), len(sets))
+        builder = "ours" if name in ("one_thread", "tenth") else name
+        layers = [build(builder, variant, tensors) for tensors in sets]
+        length = len(sets) if chained else 1
+        runs = [
+            _chain(layers[start : start + length], sets[start], phase)
+            for start in range(0, len(sets), length)
+        ]
+        return Job(_in_turn(runs), len(sets), 1 if name == "one_thread" else None)
+
+    rows: list[Row] = []
+    with _session(case, device, peers):
+        check(case, input_sets(case)[0])
+        for phase in ["inference"] if case.inference else phases:
+            if replayed:
+                times = {n: timing.replay_seconds(job(n, phase), seconds) for n in contenders}
+            else:
+                times = timing.wall_seconds({n: job(n, phase) for n in contenders}, device, seconds)
+            for name, time in times.items():
+                moved = sum(case.passes(phase)) * contenders[name].nbytes
+                peak = timing.peak_bytes(job(name, phase, set_count=1).run, device)
+                rows.append(
+                    {
+                        "phase": phase,
+                        "contender": name,
+                        "clock": "device" if replayed else "wall",
+                        "microseconds": round(time * 1e6, 3),
+                        "gb_per_s": round(moved / time / 1e9, 3),
+                        "peak_bytes": peak,
+                    }
+                )
+    return rows
+
+
+def compile_case(case: Case, device: torch.device, peers: Sequence[str]) -> None:
+    """Run the case's compiled contenders once, which leaves them in torch.compile's disk cache."""
+    with _session(case, device, peers):
+        for name in _contenders(case, device, peers):
+            if name == "compiled" or (name == "ours" and case.compiled):
+                tensors = make_tensors(case, device)
+                phase = "inference" if case.inference else "both"
+                _chain([build(name, case, tensors)], tensors, phase)()
+
+
+@contextmanager
+def _session(case: Case, device: torch.device, peers: Sequence[str]) -> Iterator[None]:
+    torch.manual_seed(0)
+    if case.compiled or "compiled" in peers:
+        torch.compiler.reset()  # all cases share a few code objects, and so one recompile limit
+    # Timing backward alone repeats it on one graph, which donated buffers forbid.
+    with (
+        torch._functorch.config.patch(donated_buffer=False),
+        torch.set_grad_enabled(not case.inference),
+        timing.capturable(device),
+    ):
+        yield
+
+
+def _contenders(case: Case, device: torch.device, peers: Sequence[str]) -> dict[str, Case]:
+    """The contenders that apply, and the case that each one runs."""
+    if case.compiled:  # compiled code is compared with compiled code
+        peers = ["compiled", *({"floor"} & set(peers))]
+    contenders = dict.fromkeys(["ours", *peers], case)
+    if "floor" in contenders:
+        contenders["floor"] = Case("plain", "fixed", case.shape, case.dtype)
+    if device.type == "cuda" or torch.get_num_threads() == 1:
+        contenders.pop("one_thread", None)
+    if contenders.pop("tenth", None):
+        shape = list(case.shape)
+        longest = shape.index(max(shape))
+        if shape[longest] >= 100 and not case.small:  # so that rounding down changes little
+            shape[longest] //= 10
+            contenders["tenth"] = replace(case, shape=tuple(shape))
+    return contenders
+
+
+def _rotation(case: Case) -> int:
+    l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return min(_MAX_SETS, math.ceil(4 * l2_bytes / case.nbytes))
+
+
+def _chain(layers: Sequence[Layer], tensors: Tensors, phase: str) -> Callable[[], object]:
+    x, grad = tensors["x"], tensors["grad"]
+    leaves = [x, *(leaf for layer in layers for leaf in layer.leaves.values())]
+
+    def forward() -> Tensor:
+        y = x
+        for layer in layers:
+            y = layer.call(y)
+        return y
+
+    if phase == "both":
+        return lambda: torch.autograd.grad(forward(), leaves, grad)
+    if phase == "backward":
+        output = forward()
+        return lambda: torch.autograd.grad(output, leaves, grad, retain_graph=True)
+    return forward
+
+
+def _floor(passes: Sequence[int], sets: Sequence[Tensors]) -> Callable[[], object]:
+    """That many passes over dense tensors, as clones (two passes each) and adds (three)."""
+    runs: list[Callable[[], object]] = []
+    for tensors in sets:
+        x, grad = tensors["x"].detach(), tensors["grad"]
+        for count in passes:
+            adds = count % 2
+            runs += [x.clone] * ((count - 3 * adds) // 2) + [functools.partial(x.add, grad)] * adds
+    return _in_turn(runs)
+
+
+def _in_turn(runs: Sequence[Callable[[], object]]) -> Callable[[], None]:
+    def run_all() -> None:
+        for run in runs:
+            run()
+
+    return run_all

@@ -1,0 +1,139 @@
+"""Train a small CNN with per-channel alpha and a on MNIST: typed formula, our modules, and fused.
+
+All three start from the same weights and see the same batches, so their losses should stay close.
+"""
+
+import argparse
+import gzip
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import tanhexp_cuda
+from benchmarks import plots, timing
+from benchmarks.command import device_parser, positive
+from benchmarks.contenders import formula
+from benchmarks.papers.files import DataError, data_file
+
+VARIANTS = ("formula", "ours", "fused")
+
+_ADDRESS = "https://ossci-datasets.s3.amazonaws.com/mnist/"
+_BATCH = 128
+_SMOOTHING = 25  # steps
+
+
+class PerChannelFormula(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.ones(channels))
+        self.a = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = (-1,) + (1,) * (x.ndim - 2)
+        return formula(x, self.alpha.view(shape), self.a.view(shape))
+
+
+def network(variant: str) -> nn.Module:
+    activation = PerChannelFormula if variant == "formula" else tanhexp_cuda.LearnableTanhExp
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 16, 5, bias=False), nn.BatchNorm2d(16), activation(16), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 5, bias=False), nn.BatchNorm2d(32), activation(32), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(512, 128, bias=False), nn.BatchNorm1d(128), activation(128)),
+        nn.Linear(128, 10),
+    )
+    return tanhexp_cuda.fuse(model) if variant == "fused" else model
+
+
+def load(folder: Path | None, split: str, device: str) -> tuple[Tensor, Tensor]:
+    """The images and labels of `train` or `t10k`."""
+
+    def read(name: str, header: int, *shape: int) -> Tensor:
+        with data_file(folder, name if folder else f"mnist/{name}", _ADDRESS + name) as path:
+            array = np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header)
+            return torch.tensor(array.reshape(shape), device=device)
+
+    images = read(f"{split}-images-idx3-ubyte.gz", 16, -1, 1, 28, 28)
+    return images / 255, read(f"{split}-labels-idx1-ubyte.gz", 8, len(images)).long()
+
+
+def train(model: nn.Module, images: Tensor, labels: Tensor, epochs: int, name: str) -> list[float]:
+    """The loss of each step."""
+    count = math.ceil(len(images) / _BATCH)
+    batches = [rows for _ in range(epochs) for rows in torch.randperm(len(images)).tensor_split(count)]
+    optimizer = torch.optim.AdamW(tanhexp_cuda.parameter_groups(model, weight_decay=0.01), lr=3e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
+    losses = []
+    for rows in tqdm(batches, name, disable=None):
+        loss = F.cross_entropy(model(images[rows]), labels[rows])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        losses.append(loss.detach())
+    return torch.stack(losses).tolist()
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
+    model.eval()
+    answers = torch.cat([model(batch).argmax(1) for batch in images.split(_BATCH)])
+    return (answers == labels).double().mean().item()
+
+
+def run(
+    variant: str, data: dict[str, tuple[Tensor, Tensor]], options: argparse.Namespace
+) -> tuple[list[float], dict[str, float]]:
+    torch.manual_seed(options.seed)
+    model = network(variant).to(options.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    start = time.perf_counter()
+    losses = train(model, *data["train"], options.epochs, variant)
+    seconds = time.perf_counter() - start
+    return losses, {"test accuracy %": 100 * accuracy(model, *data["t10k"]), "seconds": round(seconds, 1)}
+
+
+def plot(losses: pd.DataFrame, path: Path) -> None:
+    figure = Figure((6.5, 3.3), layout="constrained")
+    axes = figure.subplots()
+    smooth = losses.rolling(_SMOOTHING, min_periods=1).mean()
+    for variant, width, style in zip(VARIANTS, (5, 2, 1), ("lightgrey", "C0-", "C1--"), strict=True):
+        axes.semilogy(smooth[variant], style, linewidth=width, label=variant)
+    axes.set(title="MNIST, per-channel alpha and a", xlabel="step")
+    axes.set_ylabel(f"training loss, mean of {_SMOOTHING} steps")
+    axes.legend()
+    plots.save(figure, path)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = device_parser(__doc__)
+    parser.add_argument("data", nargs="?", type=Path, help="folder of the four .gz files (default: download)")
+    parser.add_argument("--epochs", type=positive, default=2, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args(arguments)
+    try:
+        data = {split: load(options.data, split, options.device) for split in ("train", "t10k")}
+    except DataError as error:
+        raise SystemExit(str(error)) from None
+
+    timing.keep_freed_memory()
+    with timing.cpu_threads(options.threads):
+        runs = {variant: run(variant, data, options) for variant in VARIANTS}
+    losses = pd.DataFrame({variant: curve for variant, (curve, _) in runs.items()})
+    table = pd.DataFrame({variant: scores for variant, (_, scores) in runs.items()}).T
+    table["final loss"] = losses.tail(_SMOOTHING).mean()
+    table["largest gap to formula's loss"] = losses.sub(losses.formula, axis=0).abs().max()
+    print(f"backend {tanhexp_cuda.backend(options.device)}\n\n{table.to_markdown(floatfmt='.4g')}")
+    if options.plot:
+        plot(losses, options.plot)
+
+
+if __name__ == "__main__":
+    main()
