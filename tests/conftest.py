@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import tanhexp_cuda
 from tanhexp_cuda import _loader
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
-pytest.register_assert_rewrite("oracle", "forms")
+pytest.register_assert_rewrite("comparison")
 
 # The fixtures below hold no state that one example could leave for the next.
 settings.register_profile(
@@ -19,6 +19,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[Phase.explicit, Phase.generate],  # shrinking takes minutes, and the examples are small
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 import tanhexp_cuda
 
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FIXED = {"alpha": 0.75, "a": 0.125}
 STATISTICS = ("running_mean", "running_var")
 OPERANDS = {
@@ -98,19 +99,17 @@ class Form:
             mean = arguments.pop("running_mean", None)
             variance = arguments.pop("running_var", None)
             training = "eval" not in self.op
-            return tanhexp_cuda.batch_norm_tanhexp(
-                x, mean, variance, training=training, **arguments
-            )
+            return tanhexp_cuda.batch_norm_tanhexp(x, mean, variance, training=training, **arguments)
         return tanhexp_cuda.tanhexp(x, dim=self.dim, **arguments)
 
-    def formula(self, *tensors, activation=oracle.typed):
+    def formula(self, *tensors, activation=oracle.typed, batch_norm=F.batch_norm):
         arguments = self.arguments(tensors)
         x, up = arguments["x"], arguments.get("up")
         if self.op == "glu_packed":
             half = x.shape[-1] // 2
             x, up = x[..., :half], x[..., half:]
         if "norm" in self.op:
-            x = F.batch_norm(
+            x = batch_norm(
                 x,
                 arguments.get("running_mean"),
                 arguments.get("running_var"),
@@ -126,8 +125,9 @@ class Form:
         y = activation(x, alpha, a)
         return (y if up is None else y * up).to(tensors[0].dtype)
 
-    def exact(self, *tensors):
-        return self.formula(*(tensor.double() for tensor in tensors), activation=oracle.capped)
+    def exact(self, *tensors, activation=oracle.capped):
+        doubles = (tensor.double() for tensor in tensors)
+        return self.formula(*doubles, activation=activation, batch_norm=oracle.batch_norm)
 
 
 FORMS = [
