@@ -1,0 +1,1 @@
+"""The experiments of two papers on activation functions. docs/papers.md has the results."""
