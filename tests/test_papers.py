@@ -59,7 +59,9 @@ def write_series(folder, random):
         values = np.sin(np.arange(len(times)) * 2 * np.pi / 288) + 0.1 * random.normal(size=len(times))
         values[3000:3010] += jump
         values[1000] += jump
-        pd.DataFrame({"timestamp": times, "value": values}).to_csv(folder / f"nab/art_daily_{name}.csv", index=False)
+        pd.DataFrame({"timestamp": times, "value": values}).to_csv(
+            folder / f"nab/art_daily_{name}.csv", index=False
+        )
     windows = {"artificialWithAnomaly/art_daily_jumpsdown.csv": [[str(times[2787]), str(times[3189])]]}
     (folder / "nab/combined_windows.json").write_text(json.dumps(windows))
 
@@ -98,9 +100,13 @@ def train(paper, data, out, text):
     return results.load(out)
 
 
-@pytest.mark.parametrize(("paper", "experiment"), EXPERIMENTS, ids=[f"{e.dataset}-{e.network}" for _, e in EXPERIMENTS])
+@pytest.mark.parametrize(
+    ("paper", "experiment"), EXPERIMENTS, ids=[f"{e.dataset}-{e.network}" for _, e in EXPERIMENTS]
+)
 def test_every_experiment_trains(paper, experiment, data, tmp_path, device):
-    options = paper.parser().parse_args(arguments(data, tmp_path, f"--device {device} --seeds 0 --epochs 2 --examples 10"))
+    options = paper.parser().parse_args(
+        arguments(data, tmp_path, f"--device {device} --seeds 0 --epochs 2 --examples 10")
+    )
     options.activations, options.folds = (["ES"], [0]) if paper.cross_validates else (["per-channel"], [None])
     recipe = replace(experiment.recipe, batch_size=4 if device == "cuda" else 8)
     runner.run_experiment(replace(experiment, recipe=recipe), options)
@@ -115,9 +121,13 @@ def test_variants_command_writes_its_report(data, tmp_path, device):
     text = "--datasets cifar-10 nab --networks lenet-5 autoencoder --activations relu learn-alpha --seeds 0 1"
     variants.PAPER.main(arguments(data, tmp_path, f"{text} --epochs 1 --examples 20 --device {device}"))
     table = pd.read_csv(tmp_path / "accuracy.csv", index_col="activation")
-    runs = [run for run in results.load(tmp_path).values() if run["activation"] == "relu" and "accuracy" in run]
+    runs = [
+        run for run in results.load(tmp_path).values() if run["activation"] == "relu" and "accuracy" in run
+    ]
     losses = [run["loss"] for run in runs]
-    assert table.loc["relu", ["seeds", "loss", "loss_sd"]].tolist() == pytest.approx([2, np.mean(losses), np.std(losses, ddof=1)], rel=1e-4)
+    assert table.loc["relu", ["seeds", "loss", "loss_sd"]].tolist() == pytest.approx(
+        [2, np.mean(losses), np.std(losses, ddof=1)], rel=1e-4
+    )
     assert table["paper_accuracy"].to_dict() == {"relu": 0.7003, "learn-alpha": 0.4421}
     detectors = pd.read_csv(tmp_path / "anomalies.csv")
     assert (detectors["flagged_inside"] >= 10).all()
@@ -140,7 +150,9 @@ def test_switching_command_writes_its_report(data, tmp_path, device):
 
 @pytest.mark.parametrize("dataset", ["iris", "beans"])
 def test_an_interrupted_command_resumes_to_the_same_results(dataset, data, tmp_path, monkeypatch):
-    text = f"--datasets {dataset} --activations RR TE --seeds 0 --folds 0 --epochs 1 --examples 10 --device cpu"
+    text = (
+        f"--datasets {dataset} --activations RR TE --seeds 0 --folds 0 --epochs 1 --examples 10 --device cpu"
+    )
     whole = train(switching.PAPER, data, tmp_path / "whole", text)
     save, saved = results.save, []
 
@@ -188,7 +200,13 @@ def test_the_loop_matches_plain_training(device):
         expected.append(loss().item())
 
     examples = Examples(inputs, labels)
-    training = Training(model, [{"params": list(model.parameters())}], Split(examples, examples), Recipe(8, 12, adam, 0.01, 0.7), 0)
+    training = Training(
+        model,
+        [{"params": list(model.parameters())}],
+        Split(examples, examples),
+        Recipe(8, 12, adam, 0.01, 0.7),
+        0,
+    )
     list(runner.side_by_side([training.steps()], [0]) if device == "cuda" else training.steps())
     assert [epoch["loss"][1].item() for epoch in training.validation] == pytest.approx(expected, rel=1e-4)
 
@@ -207,7 +225,9 @@ def test_folds_cover_every_row_once_and_are_scaled_by_their_training_rows(data):
 def test_padding_is_not_scored():
     logits = torch.tensor([[2.0, 0.0], [2.0, 0.0], [9.0, 0.0]])[:, :, None]
     examples = Examples(logits, torch.tensor([[0], [1], [PADDING]]))
-    training = Training(nn.Sequential(), [{"params": [torch.zeros(1)]}], Split(examples, examples), Recipe(1, 1, adam, 0.1), 0)
+    training = Training(
+        nn.Sequential(), [{"params": [torch.zeros(1)]}], Split(examples, examples), Recipe(1, 1, adam, 0.1), 0
+    )
     scores = training.evaluate(examples)
     assert scores["accuracy"].item() == 0.5
     assert scores["loss"].item() == pytest.approx(np.log1p(np.exp(2)) - 1)
@@ -216,14 +236,23 @@ def test_padding_is_not_scored():
 def test_layer_variances_match_the_chain_rule():
     layers = two_hidden_layers(ACTIVATIONS["ST"].alternate(), 4, 3, [0])
     x, labels = torch.randn(50, 4), torch.randint(3, (50,))
-    [found] = layer_variances(nn.Sequential(*layers, Permute([0, 2, 1])), Examples(x[:, None], labels[:, None]))
+    [found] = layer_variances(
+        nn.Sequential(*layers, Permute([0, 2, 1])), Examples(x[:, None], labels[:, None])
+    )
     first, second, third = (layer.weight[0].detach() for layer in layers[::2])
     output_1 = (x @ first).sigmoid()
     output_2 = (output_1 @ second).tanh()
     gradient_2 = ((output_2 @ third).softmax(1) - torch.eye(3)[labels]) @ third.T * (1 - output_2**2)
     gradient_1 = gradient_2 @ second.T * output_1 * (1 - output_1)
-    expected = {"output_1": output_1, "output_2": output_2, "gradient_1": gradient_1, "gradient_2": gradient_2}
-    assert found == pytest.approx({name: value.var(0).mean().item() for name, value in expected.items()}, rel=1e-4)
+    expected = {
+        "output_1": output_1,
+        "output_2": output_2,
+        "gradient_1": gradient_1,
+        "gradient_2": gradient_2,
+    }
+    assert found == pytest.approx(
+        {name: value.var(0).mean().item() for name, value in expected.items()}, rel=1e-4
+    )
 
 
 def test_win_counts_and_epochs_to_the_threshold():
@@ -231,7 +260,9 @@ def test_win_counts_and_epochs_to_the_threshold():
         return pd.Series(seeds, pd.MultiIndex.from_product([range(len(seeds)), [0]], names=["seed", "fold"]))
 
     pair = curves([0.7, 0.8, 0.9], [0.1, 0.6, 0.7], [0.0, 0.0, 1.0])
-    row = switching_report.compare(pair, curves([0.1, 0.2, 0.6], [0.1, 0.2, 0.5]), curves([0.5, 0.6, 0.8], [0.5, 0.6, 0.7]))
+    row = switching_report.compare(
+        pair, curves([0.1, 0.2, 0.6], [0.1, 0.2, 0.5]), curves([0.5, 0.6, 0.8], [0.5, 0.6, 0.7])
+    )
     expected = {"seeds": 2, "bc1": 2, "bc2": 1, "gain1": 0.25, "gain2": 0.05, "threshold": 0.55}
     expected |= {"epochs_pair": 1.5, "epochs_1": 3, "epochs_2": 1.5}
     assert {name: row[name] for name in expected} == pytest.approx(expected)
@@ -270,7 +301,11 @@ def test_cifar_records_are_decoded(dataset, data):
 @pytest.mark.parametrize(("name", "decay"), [("decay-1e-2", 1e-2), ("decay-1e-2-spared", 0)])
 def test_weight_decay_reaches_alpha_unless_it_is_spared(name, decay):
     model = nn.Sequential(nn.Linear(2, 2), ACTIVATIONS[name].alternate()(2))
-    decays = {p: group["weight_decay"] for group in ACTIVATIONS[name].parameter_groups(model) for p in group["params"]}
+    decays = {
+        p: group["weight_decay"]
+        for group in ACTIVATIONS[name].parameter_groups(model)
+        for p in group["params"]
+    }
     assert (decays[model[0].weight], decays[model[1].alpha]) == (1e-2, decay)
 
 
@@ -304,7 +339,10 @@ def test_a_bad_file_is_named(paper, dataset, file, fault, data, tmp_path, capsys
 def test_without_a_folder_a_file_is_downloaded_once(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.hub, "get_dir", lambda: str(tmp_path / "cache"))
     source = tmp_path / "source"
-    with pytest.raises(DataError, match=r"iris\.csv could not be downloaded"), data_file(None, "tabular/iris.csv", source.as_uri()):
+    with (
+        pytest.raises(DataError, match=r"iris\.csv could not be downloaded"),
+        data_file(None, "tabular/iris.csv", source.as_uri()),
+    ):
         pass
     for content in ("first", "second"):
         source.write_text(content)
@@ -313,7 +351,9 @@ def test_without_a_folder_a_file_is_downloaded_once(tmp_path, monkeypatch):
         assert downloaded == "first"
 
 
-@pytest.mark.parametrize("text", ["--epochs 0", "--activations swish", "--datasets nab --networks alexnet", "--report-only"])
+@pytest.mark.parametrize(
+    "text", ["--epochs 0", "--activations swish", "--datasets nab --networks alexnet", "--report-only"]
+)
 def test_a_bad_command_line_is_refused(text, data, tmp_path):
     with pytest.raises(SystemExit) as stop:
         variants.PAPER.main(arguments(data, tmp_path, text))

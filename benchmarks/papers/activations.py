@@ -35,7 +35,10 @@ LETTERS: dict[str, Layer] = {
     "R": lambda _: nn.ReLU(),
     "E": lambda _: tanhexp_cuda.TanhExp(),
 }
-PAIRS = {first + second: Activation((LETTERS[first], LETTERS[second])) for first, second in product(LETTERS, LETTERS)}
+PAIRS = {
+    first + second: Activation((LETTERS[first], LETTERS[second]))
+    for first, second in product(LETTERS, LETTERS)
+}
 
 
 def _learn_alpha(start: float) -> tuple[Layer]:

@@ -43,7 +43,7 @@ def flagged_rows(anomalous_windows: np.ndarray) -> np.ndarray:
 @torch.no_grad()
 def _errors(model: nn.Module, windows: Tensor) -> Tensor:
     windows = windows.to(next(model.parameters()).device)
-    return (model(windows) - windows).abs().mean((1, 2)).cpu()
+    return torch.cat([(model(part) - part).abs().mean((1, 2)) for part in windows.split(128)]).cpu()
 
 
 class AnomalyTask(Task):

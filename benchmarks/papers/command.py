@@ -37,10 +37,12 @@ class Paper:
     def parser(self) -> argparse.ArgumentParser:
         parser = argparse.ArgumentParser(
             f"python -m benchmarks.papers.{self.name}",
-            description="Runs the paper's experiments, by default in full. Finished runs in --out are not repeated.",
+            description="Runs the paper's experiments, by default in full, skipping those already in --out.",
         )
         add = parser.add_argument
-        add("--data", type=Path, help="the folder of data files (default: download them to torch.hub's cache)")
+        add(
+            "--data", type=Path, help="the folder of data files (default: download them to torch.hub's cache)"
+        )
         add("--out", type=Path, default=Path("build/papers") / self.name, help="default: %(default)s")
         for option, names in [
             ("--datasets", [experiment.dataset for experiment in self.experiments]),
@@ -48,16 +50,40 @@ class Paper:
             ("--activations", self.activations),
         ]:
             add(option, nargs="+", choices=list(dict.fromkeys(names)), metavar="NAME", help="of %(choices)s")
-        add("--seeds", nargs="+", type=_at_least(0), default=list(range(self.seeds)), help="default: %(default)s")
+        add(
+            "--seeds",
+            nargs="+",
+            type=_at_least(0),
+            default=list(range(self.seeds)),
+            help="default: %(default)s",
+        )
         if self.cross_validates:
-            add("--folds", nargs="+", type=int, choices=range(FOLDS), default=range(FOLDS), help="default: all")
+            add(
+                "--folds",
+                nargs="+",
+                type=int,
+                choices=range(FOLDS),
+                default=range(FOLDS),
+                help="default: all",
+            )
         else:
             parser.set_defaults(folds=[None])
         add("--epochs", type=_at_least(1), help="default: the paper's")
-        add("--examples", type=_at_least(2 * FOLDS), help="use only this many, for training and validation together")
+        add(
+            "--examples",
+            type=_at_least(2 * FOLDS),
+            help="use only this many, for training and validation together",
+        )
         add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
         add("--bfloat16", action="store_true", help="train under autocast")
-        add("--streams", type=int, choices=range(1, 33), default=8, metavar="N", help="models on a GPU at once")
+        add(
+            "--streams",
+            type=int,
+            choices=range(1, 33),
+            default=8,
+            metavar="N",
+            help="models on a GPU at once",
+        )
         add("--report-only", action="store_true", help="train nothing; write the tables and plots from --out")
         return parser
 
@@ -82,7 +108,9 @@ class Paper:
                 print(f"TanhExp backend: {tanhexp_cuda.backend(options.device)}")
                 for experiment in experiments:
                     run_experiment(experiment, options)
-            runs = [run for run in results.load(options.out).values() if run["activation"] in self.activations]
+            runs = [
+                run for run in results.load(options.out).values() if run["activation"] in self.activations
+            ]
             if not runs:
                 parser.error(f"{options.out} holds no finished run of this paper")
             self.report(pd.DataFrame(runs), options.out, options.data)

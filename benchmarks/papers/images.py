@@ -49,7 +49,8 @@ def _read_cifar(label_bytes: int, folder: Path | None, classes: int) -> Images:
         batches = {
             member.name: content.read()
             for member in archive
-            if re.search(r"/(data_batch_\d|train)\.bin$", member.name) and (content := archive.extractfile(member))
+            if re.search(r"/(data_batch_\d|train)\.bin$", member.name)
+            and (content := archive.extractfile(member))
         }
         stream.read()  # gzip verifies its checksum at the end
         records = np.frombuffer(b"".join(batches[name] for name in sorted(batches)), np.uint8)

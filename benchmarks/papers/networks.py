@@ -69,7 +69,12 @@ def vgg16(act: Layer, shape: Sequence[int], classes: int) -> list[nn.Module]:
 def autoencoder(act: Layer) -> list[nn.Module]:
     layers = [nn.Conv1d(1, 20, 7, 2, 3), act(20), nn.Dropout(0.25)]
     layers += [nn.Conv1d(20, 16, 7, 2, 3), act(16), nn.Dropout(0.25)]
-    layers += [nn.ConvTranspose1d(16, 16, 7, 2, 3, 1), act(16), nn.ConvTranspose1d(16, 20, 7, 2, 3, 1), act(20)]
+    layers += [
+        nn.ConvTranspose1d(16, 16, 7, 2, 3, 1),
+        act(16),
+        nn.ConvTranspose1d(16, 20, 7, 2, 3, 1),
+        act(20),
+    ]
     return [*layers, nn.ConvTranspose1d(20, 1, 7, 1, 3)]
 
 

@@ -44,7 +44,9 @@ def write_table(table: pd.DataFrame, out: Path, name: str) -> None:
 def beside_paper(table: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
     """Adds the figures that the papers print, where they print one."""
     on = ["dataset", "network", "activation"]
-    return table.merge(pd.read_csv(Path(__file__).with_name("published.csv"))[on + columns], how="left", on=on)
+    return table.merge(
+        pd.read_csv(Path(__file__).with_name("published.csv"))[on + columns], how="left", on=on
+    )
 
 
 def _mean(scores: pd.Series) -> float:

@@ -41,7 +41,11 @@ def _measurements(training: Training, task: Task) -> list[results.Record]:
     learned = {
         f"mean_abs_{name}": torch.stack(layers).mean().item()
         for name in ("alpha", "a")
-        if (layers := [p.abs().mean() for path, p in training.model.named_parameters() if path.endswith(f".{name}")])
+        if (
+            layers := [
+                p.abs().mean() for path, p in training.model.named_parameters() if path.endswith(f".{name}")
+            ]
+        )
     }
     return [
         {name: column[position] for name, column in columns.items()} | learned | findings
@@ -52,7 +56,9 @@ def _measurements(training: Training, task: Task) -> list[results.Record]:
 def run_experiment(experiment: Experiment, options: argparse.Namespace) -> None:
     device = torch.device(options.device)
     task = experiment.load(options.data, options.examples)
-    recipe = replace(experiment.recipe, epochs=options.epochs or experiment.recipe.epochs, bfloat16=options.bfloat16)
+    recipe = replace(
+        experiment.recipe, epochs=options.epochs or experiment.recipe.epochs, bfloat16=options.bfloat16
+    )
     setting = {
         "dataset": experiment.dataset,
         "network": experiment.network,
@@ -70,7 +76,11 @@ def run_experiment(experiment: Experiment, options: argparse.Namespace) -> None:
         (activation, pending)
         for together in ([runs] if task.stacks_runs else [[run] for run in runs])
         for activation in dict.fromkeys(options.activations or experiment.activations)
-        if (pending := tuple(run for run in together if results.key(identity(activation, run)) not in finished))
+        if (
+            pending := tuple(
+                run for run in together if results.key(identity(activation, run)) not in finished
+            )
+        )
     ]
     split_for = lru_cache(maxsize=1)(task.split)
 
@@ -98,5 +108,7 @@ def run_experiment(experiment: Experiment, options: argparse.Namespace) -> None:
         ]
 
     width = options.streams if device.type == "cuda" else 1
-    for start in tqdm(range(0, len(jobs), width), f"{experiment.dataset}, {experiment.network}", unit="group"):
+    for start in tqdm(
+        range(0, len(jobs), width), f"{experiment.dataset}, {experiment.network}", unit="group"
+    ):
         results.save(options.out, train(jobs[start : start + width]))

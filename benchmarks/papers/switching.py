@@ -1,4 +1,7 @@
-"""Vinod, Mathur and Saha, "An Empirical Study on Switching Activation Functions in Shallow and Deep Neural Networks"."""
+"""The experiments of Vinod, Mathur and Saha.
+
+"An Empirical Study on Switching Activation Functions in Shallow and Deep Neural Networks"
+"""
 
 from functools import partial
 
@@ -17,11 +20,19 @@ ONE_ORDER = ["SS", "TT", "RR", "EE", "ST", "RS", "RT", "ES", "ET", "ER"]
 
 EXPERIMENTS = [
     *(
-        Experiment(dataset, "mlp", partial(TableTask, dataset), Recipe(50, 32, adam, 1e-2, RATE_DECAY), [*PAIRS])
+        Experiment(
+            dataset, "mlp", partial(TableTask, dataset), Recipe(50, 32, adam, 1e-2, RATE_DECAY), [*PAIRS]
+        )
         for dataset in TABLES
     ),
     *(
-        Experiment(dataset, name, partial(ImageTask, dataset, network), Recipe(25, batch, adam, rate, RATE_DECAY), ONE_ORDER)
+        Experiment(
+            dataset,
+            name,
+            partial(ImageTask, dataset, network),
+            Recipe(25, batch, adam, rate, RATE_DECAY),
+            ONE_ORDER,
+        )
         for dataset, name, network, batch, rate in [
             ("mnist", "cnn-2", two_convolutions, 128, 1e-3),
             ("fashion-mnist", "cnn-2", two_convolutions, 128, 1e-3),

@@ -50,7 +50,9 @@ def _comparisons(runs: pd.DataFrame) -> Iterator[Record]:
         curves = dict(list(group.set_index(["seed", "fold"]).groupby("activation")["accuracy_curve"]))
         for name, pair in curves.items():
             alone = [curves.get(2 * letter, pair[:0]) for letter in name]
-            if name[0] != name[1] and len(pair.index.intersection(alone[0].index).intersection(alone[1].index)):
+            if name[0] != name[1] and len(
+                pair.index.intersection(alone[0].index).intersection(alone[1].index)
+            ):
                 yield dict(zip(SETTING, setting, strict=True)) | {"activation": name} | compare(pair, *alone)
 
 
@@ -68,7 +70,9 @@ def _pairs_table(runs: pd.DataFrame) -> pd.DataFrame:
 def _variances_table(runs: pd.DataFrame) -> pd.DataFrame:
     """Medians over all data sets, seeds and folds."""
     stages = {
-        stage: pd.DataFrame(runs[f"{stage}_variances"].tolist(), runs["activation"]).groupby("activation").median()
+        stage: pd.DataFrame(runs[f"{stage}_variances"].tolist(), runs["activation"])
+        .groupby("activation")
+        .median()
         for stage in ("initial", "trained")
     }
     return pd.concat(stages, names=["stage"]).reset_index()
@@ -76,7 +80,9 @@ def _variances_table(runs: pd.DataFrame) -> pd.DataFrame:
 
 def _plot_gains(pairs: pd.DataFrame, path: Path) -> None:
     figure = Figure((8, 6), layout="constrained")
-    axes = figure.add_subplot(xlabel="accuracy of a pair minus the better of its two activations alone, in points")
+    axes = figure.add_subplot(
+        xlabel="accuracy of a pair minus the better of its two activations alone, in points"
+    )
     names = pairs["dataset"] + ", " + pairs["network"]
     gains = 100 * pairs[["gain1", "gain2"]].min(axis=1)
     colours = np.where(pairs["activation"].str.contains("E"), "tab:orange", "tab:blue")

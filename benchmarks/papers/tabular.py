@@ -56,8 +56,12 @@ TABLES = {
     "wheat-seeds": Table("wheat-seeds.csv", (210, 8)),
     "banknote": Table("banknote_authentication.csv", (1372, 5)),
     "diabetes": Table("pima-indians-diabetes.csv", (768, 9), zero_is_missing=(1, 2, 3, 4, 5)),
-    "mushroom": Table("agaricus-lepiota.data", (8124, 23), _UCI + "mushroom/", label=0, categories=tuple(range(1, 23))),
-    "heart-disease": Table("processed.cleveland.data", (303, 14), _UCI + "heart-disease/", positive=lambda stage: stage > 0),
+    "mushroom": Table(
+        "agaricus-lepiota.data", (8124, 23), _UCI + "mushroom/", label=0, categories=tuple(range(1, 23))
+    ),
+    "heart-disease": Table(
+        "processed.cleveland.data", (303, 14), _UCI + "heart-disease/", positive=lambda stage: stage > 0
+    ),
     "breast-cancer": Table("breast-cancer-wisconsin.data", (699, 11), unused=(0,)),
     "sonar": Table("sonar.csv", (208, 61)),
     "zoo": Table("zoo.data", (101, 18), _UCI + "zoo/", unused=(0,)),
@@ -126,7 +130,10 @@ class TableTask(Task):
         return [
             {"majority": majority_accuracy(train, validation), "initial_variances": variances}
             for train, validation, variances in zip(
-                split.train.targets.T, split.validation.targets.T, layer_variances(model, split.train), strict=True
+                split.train.targets.T,
+                split.validation.targets.T,
+                layer_variances(model, split.train),
+                strict=True,
             )
         ]
 

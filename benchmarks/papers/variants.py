@@ -1,4 +1,7 @@
-"""Mercioni and Holban (2020), "Novel Activation Functions Based on TanhExp Activation Function in Deep Learning"."""
+"""The experiments of Mercioni and Holban (2020).
+
+"Novel Activation Functions Based on TanhExp Activation Function in Deep Learning"
+"""
 
 from functools import partial
 

@@ -39,7 +39,9 @@ def report(runs: pd.DataFrame, out: Path, data: Path | None) -> None:
         write_table(table.drop(columns="fits"), out, "accuracy")
     if len(detectors):
         detectors = detectors.assign(detected=(detectors["flagged_inside"] > 0).astype(float))
-        table = summarise(detectors, ["loss", "threshold", "flagged_inside", "flagged_outside"], ["detected", *learned])
+        table = summarise(
+            detectors, ["loss", "threshold", "flagged_inside", "flagged_outside"], ["detected", *learned]
+        )
         write_table(table.drop(columns=["fits", "paper_accuracy", "paper_loss"]), out, "anomalies")
         _plot_anomalies(detectors, data, out / "anomalies.png")
     plot_curves(runs, out / "curves.png")
