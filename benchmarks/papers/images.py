@@ -66,7 +66,7 @@ def _read_beans(folder: Path | None, classes: int) -> Images:
         names = sorted(name for name in archive.namelist() if name.endswith(".jpg"))
         # The archive is sorted by class, and --examples takes the first images.
         names = list(np.random.default_rng(0).permutation(names))
-        images = np.stack([Image.open(archive.open(name)).convert("RGB").resize((64, 64)) for name in names])
+        images = np.array([Image.open(archive.open(name)).convert("RGB").resize((64, 64)) for name in names])
         labels = np.unique([PurePosixPath(name).parent.name for name in names], return_inverse=True)[1]
         _check_labels(labels, classes)
     return images, labels

@@ -16,7 +16,7 @@ def plot_curves(runs: pd.DataFrame, path: Path) -> None:
     columns = min(len(settings), 4)
     rows = -(-len(settings) // columns)
     figure = Figure((4 * columns + 2, 3 * rows + 1), layout="constrained")
-    colours = dict(zip(sorted(set(runs["activation"])), colormaps["tab20"].colors, strict=False))
+    colours = {name: colormaps["tab20"](i) for i, name in enumerate(sorted(set(runs["activation"])))}
     lines = {}
     for position, ((dataset, network, examples, epochs, _), setting) in enumerate(settings, 1):
         score = "accuracy" if "accuracy" in setting.dropna(axis=1) else "loss"

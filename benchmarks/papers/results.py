@@ -27,7 +27,7 @@ def save(out: Path, records: list[Record]) -> None:
 
 
 def load(out: Path) -> dict[tuple[Any, ...], Record]:
-    records = {}
+    records: dict[tuple[Any, ...], Record] = {}
     for path in sorted(out.glob("runs/*.json")):
         try:
             records |= {key(record): record for record in json.loads(path.read_text())}
