@@ -9,18 +9,13 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DTYPE_NAMES = "float16, bfloat16, float32 or float64"
 
 
-def check_tanhexp(x: Tensor, alpha: object, a: object, bias: object, dim: int, inplace: bool) -> None:
+def check_tanhexp(x: Tensor, alpha: object, a: object, bias: object, dim: int) -> None:
     _check_tensor("x", x)
     if not isinstance(dim, (int, numbers.Integral)):
         raise TypeError(f"dim is a {type(dim).__name__}, expected an int")
     _check_coefficients(alpha, a, x, x.shape, dim)
     if bias is not None:
         _check_per_channel("bias", _check_tensor("bias", bias, x), x.shape, dim)
-    if inplace and torch.is_grad_enabled() and x.requires_grad and x.is_leaf:
-        raise RuntimeError(
-            "inplace=True, but x is a leaf Variable that requires grad, "
-            "which cannot be used in an in-place operation; expected a tensor that may be overwritten"
-        )
 
 
 def check_glu(gate: Tensor, up: object, alpha: object, a: object) -> None:

@@ -44,7 +44,7 @@ def tanhexp(
     arguments = (x, alpha, a, bias)
     if _is_overridden(arguments):
         return handle_torch_function(tanhexp, arguments, x, alpha, a, dim=dim, bias=bias, inplace=inplace)
-    _checks.check_tanhexp(x, alpha, a, bias, dim, inplace)
+    _checks.check_tanhexp(x, alpha, a, bias, dim)
     if not _takes_op(arguments, beats_inductor=_any_per_channel(alpha, a, bias)):
         return (reference.tanhexp_ if inplace else reference.tanhexp)(x, alpha, a, bias, dim)
     alpha_tensor, a_tensor, *values = split_coefficients(alpha, a)
