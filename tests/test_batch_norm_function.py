@@ -18,8 +18,10 @@ pytestmark = pytest.mark.usefixtures("path")
 each_layout = pytest.mark.parametrize("layout", [ROW_MAJOR, CHANNELS_LAST], ids=["nchw", "nhwc"])
 
 
-def unfused(x, *arguments, **options):
-    return oracle.capped(F.batch_norm(x, *arguments, **options), 1.0, 0.0)
+def unfused(x, mean, variance, weight=None, bias=None, training=False):
+    # F.batch_norm's double backward fails on a bias that comes without a weight.
+    weight = x.new_ones(x.size(1)) if weight is None else weight
+    return oracle.capped(F.batch_norm(x, mean, variance, weight, bias, training), 1.0, 0.0)
 
 
 def fresh_statistics(x, dtype=torch.float32):
