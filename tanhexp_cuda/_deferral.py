@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
+from torch._guards import CompileContext
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
@@ -34,6 +35,10 @@ _GRADIENT_READERS = {
     Tensor.retain_grad,
     vars(torch._C.TensorBase)["grad_fn"].__get__,
 }
+_NO_DATA = (
+    "C++ code asked for the memory of a fused BatchNorm's output, which has not been computed. "
+    "Call .contiguous() on it first."
+)
 
 
 def normalize(norm: _BatchNorm, x: Tensor, verdict: Verdict) -> Tensor:
@@ -60,10 +65,11 @@ class Watched(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        no_other_subclass = all(kind is Tensor or issubclass(kind, Watched) for kind in types)
         with DisableTorchFunctionSubclass():
-            if func in _METADATA:
+            # Dynamo looks at its inputs before it traces, and that has already counted as a use.
+            if (cls is Watched and torch.compiler.is_dynamo_compiling()) or func in _METADATA:
                 return func(*args, **kwargs)
+            no_other_subclass = all(kind is Tensor or issubclass(kind, Watched) for kind in types)
             if no_other_subclass and func is tanhexp and _ends_chain(*args, **kwargs):
                 return args[0]._activate(*args[1:], **kwargs)
             is_add = no_other_subclass and func in _ADDS and len(args) == 2 and not kwargs
@@ -144,8 +150,9 @@ class Promise(Watched):
             self._become(chain.unfused(*chain.inputs))
 
     def _can_be_replaced(self) -> bool:
-        """False while C++ holds it too, as in the `forward` of a custom autograd Function."""
-        return self._use_count() == 1 and not weakref.getweakrefs(self)
+        """False while something else holds it: a custom autograd Function, or the compiler."""
+        alone = self._use_count() == 1 and not weakref.getweakrefs(self)  # type: ignore[attr-defined]
+        return alone and CompileContext.try_get() is None
 
     def _become(self, value: Tensor) -> Tensor:
         """Take on `value`'s class, data and history, so that every name for the promise sees them."""
@@ -167,6 +174,7 @@ class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chain: Chain, x: Tensor, *others: Tensor | None) -> Tensor:
         promise = Tensor._make_wrapper_subclass(Promise, x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(promise), _NO_DATA)
         ctx.chain = promise._chain = chain
         return promise
 

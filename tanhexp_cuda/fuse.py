@@ -27,7 +27,7 @@ def fuse(model: Model) -> Model:
         raise TypeError(f"model is a {type(model).__name__}, expected an nn.Module")
     already_fused = {module.norm for module in model.modules() if isinstance(module, BatchNormTanhExp)}
     for module in model.modules():
-        if module not in already_fused and (fused_class := _fused_class(type(module))):
+        if module not in already_fused and (fused_class := _fused_class(module.__class__)):
             module.__class__ = fused_class
         if isinstance(module, _DeferringNorm):
             module._verdict = Verdict()
@@ -37,7 +37,7 @@ def fuse(model: Model) -> Model:
 class _FusedNorm(_BatchNorm):
     """Goes before a norm's own class in the bases of the class that `fuse` gives it."""
 
-    _unfused_class: type[nn.Module]
+    _unfused_class: type
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = self.__getstate__()
@@ -90,7 +90,7 @@ def _is_fusable_input(x: Tensor) -> bool:
 
 
 @cache
-def _fused_class(original: type[nn.Module]) -> Any:
+def _fused_class(original: type) -> Any:
     """The subclass that takes `original`'s place, or None. Other subclasses may do anything in `forward`."""
     mixin: type[_FusedNorm]
     if original in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
@@ -106,6 +106,6 @@ def _fused_class(original: type[nn.Module]) -> Any:
     return type(original.__name__, (mixin, original), namespace)
 
 
-def restore_fused_norm(original: type[nn.Module]) -> nn.Module:
+def restore_fused_norm(original: type) -> nn.Module:
     """Pickled models name this function, so its path and argument must never change."""
     return object.__new__(_fused_class(original))

@@ -8,7 +8,7 @@ import torch
 from oracle import typed
 from torch import nn
 from torch.testing import assert_close
-from twins import randomised, step, unfused_norms
+from twins import randomised, reaches_the_fused_op, step, unfused_norms
 
 from tanhexp_cuda import BatchNormTanhExp, LazyLearnableTanhExp, LearnableTanhExp, TanhExp
 
@@ -113,7 +113,7 @@ def test_wrong_width_leaves_the_statistics_alone(device):
 
 
 def test_refuses_a_class_for_a_module():
-    with pytest.raises(TypeError, match="activation must be an nn.Module instance"):
+    with pytest.raises(TypeError, match=r"activation must be an nn\.Module instance"):
         BatchNormTanhExp(nn.BatchNorm1d(4), TanhExp)
 
 
@@ -186,6 +186,4 @@ def test_compiles_to_the_fused_op(device):
     module.compile(backend="aot_eager", fullgraph=True)
     inputs = sample(device, 3, 4, 5, 2), sample(device, 3, 4, 5, 2)
     check_both_modes(module, *inputs, oracle=oracle)
-    with torch.autograd.profiler.profile() as profile:
-        step(module, *inputs)
-    assert "tanhexp_cuda::batch_norm" in {event.name for event in profile.function_events}
+    assert reaches_the_fused_op(module, *inputs)

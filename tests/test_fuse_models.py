@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 from torchvision import models
 from torchvision.models.resnet import BasicBlock
-from twins import Twins, step, unfused_norms
+from twins import Twins, reaches_the_fused_op, step, unfused_norms
 
 from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, fuse, replace_activations
 
@@ -72,9 +72,7 @@ def test_timm_norm_needs_no_first_call(device):
         assert twins.unfused_norms(x) == 0
     twins.fused.compile(backend="aot_eager", fullgraph=True)
     twins.check(x)
-    with torch.autograd.profiler.profile() as profile:
-        step(twins.fused, x)
-    assert "tanhexp_cuda::batch_norm" in {event.name for event in profile.function_events}
+    assert reaches_the_fused_op(twins.fused, x)
 
 
 def test_timm_norm_keeps_its_dropout(device):

@@ -1,6 +1,7 @@
 """Runs a model beside its unfused twin, and counts the norms that were left unfused."""
 
 import copy
+from unittest import mock
 
 import torch
 from torch.testing import assert_close
@@ -10,9 +11,15 @@ from tanhexp_cuda import fuse
 
 def unfused_norms(function, *args):
     """How often `function` calls PyTorch's own BatchNorm."""
-    with torch.autograd.profiler.profile() as profile:
+    with mock.patch("torch.batch_norm", wraps=torch.batch_norm) as batch_norm:
         function(*args)
-    return sum(event.name == "aten::batch_norm" for event in profile.function_events)
+    return batch_norm.call_count
+
+
+def reaches_the_fused_op(model, *inputs):
+    with torch.autograd.profiler.profile() as profile:
+        step(model, *inputs)
+    return any(event.name == "tanhexp_cuda::batch_norm" for event in profile.function_events)
 
 
 def step(model, *inputs, **options):
