@@ -37,6 +37,8 @@ def formula(x: Tensor, alpha: Tensor | None = None, a: Tensor | None = None) -> 
 def build(name: str, case: Case, tensors: Tensors) -> Layer:
     """The layer `ours`, `formula`, `compiled` or a native peer, holding the case's tensors."""
     leaves = {key: value for key, value in tensors.items() if value.requires_grad and key != "x"}
+    # Running statistics are updated in place, so one contender's would spoil another's saved graph.
+    tensors = tensors | {key: tensors[key].clone() for key in ("mean", "var") if key in tensors}
     if name == "ours":
         call = _our_module(case, tensors) if case.module else _our_function(case, tensors)
     elif name in NATIVE_PEERS:
