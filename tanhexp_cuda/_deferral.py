@@ -129,7 +129,7 @@ class Promise(Watched):
 
     def _activate(self, alpha: Any, a: Any, *, dim: int, bias: None, inplace: bool) -> Tensor:
         chain = self._chain
-        check_tanhexp(chain.norm.x, alpha, a, None, dim, False)
+        check_tanhexp(chain.norm.x, alpha, a, None, dim)
         chain.continued = True
         return self._become(chain.fused(alpha, a)) if inplace else chain.fused(alpha, a)
 
@@ -174,7 +174,8 @@ class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chain: Chain, x: Tensor, *others: Tensor | None) -> Tensor:
         promise = Tensor._make_wrapper_subclass(Promise, x.shape, x.stride(), dtype=x.dtype, device=x.device)
-        torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(promise), _NO_DATA)
+        storage = torch._C._storage_address(promise)  # type: ignore[attr-defined]
+        torch._C._set_storage_data_ptr_access_error_msg(storage, _NO_DATA)
         ctx.chain = promise._chain = chain
         return promise
 
