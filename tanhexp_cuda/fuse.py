@@ -1,6 +1,7 @@
-"""`fuse`: give each BatchNorm of a model a `forward` that can join the TanhExp after it."""
+"""`fuse`: give a model's modules a `forward` that joins each BatchNorm to the TanhExp after it."""
 
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -12,40 +13,51 @@ from ._chain import Verdict, is_ordinary_eager
 from ._deferral import normalize
 from .batch_norm import BatchNormTanhExp, begin_batch, is_customised, is_fusable_activation, is_plain_tensor
 from .functional import batch_norm_tanhexp
+from .modules import Activation
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def fuse(model: Model) -> Model:
     """Send every BatchNorm, optional residual add, TanhExp chain through the fused op, in place.
 
-    The model's first call runs unfused and finds the chains. Results, `state_dict` keys, Parameters
-    and hooks stay as they were, and whatever cannot be fused safely runs unfused. Calling `fuse`
-    again looks for the chains afresh.
+    Chains inside a `forward` are found by the model's first call, which runs them unfused. Results,
+    `state_dict` keys, Parameters and hooks stay as they were, and whatever cannot be fused safely
+    runs unfused. Calling `fuse` again looks for the chains afresh.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected an nn.Module")
     already_fused = {module.norm for module in model.modules() if isinstance(module, BatchNormTanhExp)}
     for module in model.modules():
-        if module not in already_fused and (fused_class := _fused_class(module.__class__)):
-            module.__class__ = fused_class
+        if module not in already_fused and not isinstance(module, _Fused) and _may_hold_a_chain(module):
+            module.__class__ = _fused_class(module.__class__)  # type: ignore[arg-type]
         if isinstance(module, _DeferringNorm):
             module._verdict = Verdict()
     return model
 
 
-class _FusedNorm(_BatchNorm):
-    """Goes before a norm's own class in the bases of the class that `fuse` gives it."""
+def _may_hold_a_chain(module: nn.Module) -> bool:
+    """Only for the classes whose `forward` is known: any other may do anything there."""
+    kind = type(module)
+    if isinstance(module, nn.Sequential) and kind.forward is nn.Sequential.forward:
+        return any(isinstance(a, _NORMS) and isinstance(b, Activation) for a, b in pairwise(module))
+    return kind in _NORMS or f"{kind.__module__}.{kind.__name__}" == "timm.layers.norm_act.BatchNormAct2d"
+
+
+class _Fused(nn.Module):
+    """Goes before a module's own class in the bases of the class that `fuse` gives it."""
 
     _unfused_class: type
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = self.__getstate__()
         state.pop("_verdict", None)
-        return restore_fused_norm, (self._unfused_class,), state
+        return restore_fused, (self._unfused_class,), state
 
 
-class _DeferringNorm(_FusedNorm):
+class _DeferringNorm(_Fused, _BatchNorm):
     """A plain BatchNorm, which has to wait and see what its output is used for."""
 
     @cached_property
@@ -65,23 +77,47 @@ class _DeferringNorm(_FusedNorm):
         return super().forward(input)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, fused={self._verdict.fusable}"
+        fusable = self._verdict.fusable
+        return super().extra_repr() + ("" if fusable is None else f", fused={fusable}")
 
 
-class _ActivatingNorm(_FusedNorm):
-    """timm's `BatchNormAct2d`, which holds its activation and so has nothing to wait for."""
+class _FusedSequential(_Fused, nn.Sequential):
+    """Nothing can come between two layers here, so there is no need to wait."""
+
+    def forward(self, input: Any) -> Any:
+        layers = list(self)
+        while layers:
+            layer = layers.pop(0)
+            is_norm = isinstance(layer, _DeferringNorm) and not is_customised(layer)
+            if is_norm and layers and _can_join(input, layers[0]):
+                input = _joined(layer, layers.pop(0), input)
+            else:
+                input = layer(input)
+        return input
+
+
+class _ActivatingNorm(_Fused, _BatchNorm):
+    """timm's `BatchNormAct2d`, which holds its own activation."""
 
     drop: nn.Module
     act: nn.Module
 
     def forward(self, x: Tensor) -> Tensor:
-        act, no_drop = self.act, type(self.drop) is nn.Identity and not is_customised(self.drop)
-        if no_drop and _is_fusable_input(x) and x.dim() == 4 and is_fusable_activation(act, x):
-            return batch_norm_tanhexp(*begin_batch(self, x), alpha=act.alpha, a=act.a)
+        no_drop = type(self.drop) is nn.Identity and not is_customised(self.drop)
+        if no_drop and _can_join(x, self.act):
+            return _joined(self, self.act, x)
         return super().forward(x)
 
 
-def _is_fusable_input(x: Tensor) -> bool:
+def _can_join(x: Any, activation: nn.Module) -> bool:
+    return _is_fusable_input(x) and is_fusable_activation(activation, x)
+
+
+def _joined(norm: Any, activation: Any, x: Tensor) -> Tensor:
+    return batch_norm_tanhexp(*begin_batch(norm, x), alpha=activation.alpha, a=activation.a)
+
+
+def _is_fusable_input(x: Any) -> bool:
     """In any other layout, BatchNorm's output has other strides than the fused op's."""
     if not is_plain_tensor(x):
         return False
@@ -91,21 +127,16 @@ def _is_fusable_input(x: Tensor) -> bool:
 
 @cache
 def _fused_class(original: type) -> Any:
-    """The subclass that takes `original`'s place, or None. Other subclasses may do anything in `forward`."""
-    mixin: type[_FusedNorm]
-    if original in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
-        mixin = _DeferringNorm
-    elif f"{original.__module__}.{original.__name__}" == "timm.layers.norm_act.BatchNormAct2d":
-        mixin = _ActivatingNorm
+    mixin: type[_Fused]
+    if issubclass(original, nn.Sequential):
+        mixin = _FusedSequential
     else:
-        return None
-    if issubclass(original, _FusedNorm):
-        return None
-    # The same name and module: torch.fx and much initialisation code know a norm by those.
+        mixin = _DeferringNorm if original in _NORMS else _ActivatingNorm
+    # The same name and module: torch.fx and much initialisation code know a layer by those.
     namespace = {"__module__": original.__module__, "_unfused_class": original}
     return type(original.__name__, (mixin, original), namespace)
 
 
-def restore_fused_norm(original: type) -> nn.Module:
+def restore_fused(original: type) -> nn.Module:
     """Pickled models name this function, so its path and argument must never change."""
     return object.__new__(_fused_class(original))

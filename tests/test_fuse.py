@@ -22,7 +22,7 @@ from forwards import (
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
-from twins import Twins, step, unfused_norms
+from twins import Twins, reaches_the_fused_op, step, unfused_norms
 
 from tanhexp_cuda import BatchNormTanhExp, LearnableTanhExp, TanhExp, fuse, tanhexp
 
@@ -221,7 +221,41 @@ def test_the_manual_runs():
 
 def test_pickles_name_only_stable_paths():
     stored = pickle.dumps(fuse(nn.BatchNorm2d(1)), protocol=2)
-    assert b"tanhexp_cuda.fuse\nrestore_fused_norm\n" in stored and stored.count(b"tanhexp_cuda") == 1
+    assert b"tanhexp_cuda.fuse\nrestore_fused\n" in stored and stored.count(b"tanhexp_cuda") == 1
+
+
+class Stage(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), LearnableTanhExp(4), nn.Dropout())
+
+
+def test_neighbours_in_a_sequential_are_always_fused(device, x):
+    twins = Twins(Stage(), device)
+    twins.fused = pickle.loads(pickle.dumps(fuse(twins.fused)))
+    assert isinstance(twins.fused, Stage)
+    with torch.inference_mode():
+        assert twins.unfused_norms(x) == 0
+    twins.check(x)
+    twins.fused.compile(backend="aot_eager", fullgraph=True)
+    twins.check(x)
+    assert reaches_the_fused_op(twins.fused, x)
+
+
+@pytest.mark.parametrize("part", [1, 2])
+@pytest.mark.parametrize("hook", HOOKS)
+def test_hooks_in_a_sequential(device, x, hook, part):
+    twins = Twins(Stage(), device)
+    for model in (twins.plain, twins.fused):
+        HOOKS[hook](model[part])
+    twins.check(x, steps=2)
+
+
+def test_a_sequential_can_be_sliced_and_edited(device, x):
+    twins = Twins(nn.Sequential(*Stage()), device)
+    assert_close(twins.fused[:2](x), twins.plain[:2](x))
+    for model in (twins.plain, twins.fused):
+        model.insert(2, nn.Tanh())
+    twins.check(x, steps=2)
 
 
 def test_leaves_other_norms_alone(device, x):
@@ -267,8 +301,10 @@ def forward_mode(model, x):
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
-def test_pytorch_features(device, x, feature):
-    twins = Twins(nn.Sequential(nn.BatchNorm1d(4), LearnableTanhExp(4)).eval(), device)
+@pytest.mark.parametrize("gap", [0, 1], ids=["adjacent", "deferred"])
+def test_pytorch_features(device, x, feature, gap):
+    layers = nn.BatchNorm1d(4), *[nn.Identity()] * gap, LearnableTanhExp(4)
+    twins = Twins(nn.Sequential(*layers).eval(), device)
     twins.check(x)
     assert_close(feature(twins.fused, x), feature(twins.plain, x))
     assert twins.unfused_norms(x) == 0
