@@ -9,6 +9,7 @@ Every differentiable op follows one convention, on which `csrc/autograd.cpp` rel
 argument. Each op has a twin, NAME_reference, made of standard ops.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -22,6 +23,9 @@ _library = torch.library.Library("tanhexp_cuda", "DEF")
 
 # torch.func, batched gradients and jit.trace cannot look inside a C++ autograd Function.
 _SEE_THROUGH_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched", "Tracer")
+
+# jit.trace warns of every `if` on a size. Ours, like those that torch silences in its own code, are checks.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"tanhexp_cuda\.")
 
 
 def split_coefficients(

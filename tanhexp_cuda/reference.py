@@ -18,7 +18,7 @@ _SATURATION = 24.0
 
 
 def tanhexp(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, dim: int) -> Tensor:
-    return _value(_biased(x, bias, dim), alpha, a, dim, x.dtype).to(x.dtype)
+    return _cast(_value(_biased(x, bias, dim), alpha, a, dim, x.dtype), x)
 
 
 def tanhexp_(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, dim: int) -> Tensor:
@@ -28,7 +28,7 @@ def tanhexp_(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None,
 def glu(gate: Tensor, alpha: Coefficient, a: Coefficient, up: Tensor | None) -> Tensor:
     if up is None:
         gate, up = gate.chunk(2, -1)
-    return (_value(_widened(gate), alpha, a, -1, gate.dtype) * up).to(gate.dtype)
+    return _cast(_value(widened(gate), alpha, a, -1, gate.dtype) * up, gate)
 
 
 def batch_norm(
@@ -45,7 +45,7 @@ def batch_norm(
     momentum: float,
 ) -> Tensor:
     z = normalized(x, weight, bias, running_mean, running_var, eps, training, momentum)
-    return _value(z if residual is None else z + residual, alpha, a, 1, x.dtype).to(x.dtype)
+    return _cast(_value(z if residual is None else z + residual, alpha, a, 1, x.dtype), x)
 
 
 def normalized(
@@ -59,9 +59,11 @@ def normalized(
     momentum: float,
 ) -> Tensor:
     """`F.batch_norm` in the arithmetic type, for parameters and statistics of any dtype."""
-    x = _widened(x)
+    x = widened(x)
     if not training or 0 in x.shape:
-        mean, var, weight, bias = (_cast(t, x) for t in (running_mean, running_var, weight, bias))
+        mean, var, weight, bias = (
+            t if t is None else _cast(t, x) for t in (running_mean, running_var, weight, bias)
+        )
         return F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
     update_statistics(x, running_mean, running_var, momentum)
     # Spelled out: in training, F.batch_norm's third derivative and its second in forward mode are wrong.
@@ -73,16 +75,16 @@ def update_statistics(
 ) -> None:
     if running_mean is None or running_var is None:
         return
-    x = _widened(x.detach())
+    x = widened(x.detach())
     mean, var = _cast(running_mean, x), _cast(running_var, x)
     F.batch_norm(x, mean, var, training=True, momentum=momentum)
     for running, updated in ((running_mean, mean), (running_var, var)):
-        if updated is not None and running.dtype != x.dtype:
+        if running.dtype != x.dtype:
             running.copy_(updated)
 
 
 def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    var, mean = torch.var_mean(_widened(x), _other_dims(x, 1), correction=0)
+    var, mean = torch.var_mean(widened(x), _other_dims(x, 1), correction=0)
     return mean, var
 
 
@@ -97,7 +99,7 @@ def glu_backward(
     grad: Tensor, gate: Tensor, alpha: Coefficient, a: Coefficient, up: Tensor | None
 ) -> Gradients:
     z, factor = gate.chunk(2, -1) if up is None else (gate, up)
-    z = _widened(z)
+    z = widened(z)
     dz, dalpha, da = _chain_rule(grad, z, alpha, a, -1, factor)
     dup = _value(z, alpha, a, -1, gate.dtype) * grad
     return (torch.cat((dz, dup), -1), dalpha, da, None) if up is None else (dz, dalpha, da, dup)
@@ -118,7 +120,7 @@ def batch_norm_backward(
 ) -> Gradients:
     if training:  # Again, so that higher derivatives see how they depend on x.
         mean, var = batch_moments(x)
-    standardized, inverse_deviation = _standardized(_widened(x), mean, var, eps)
+    standardized, inverse_deviation = _standardized(widened(x), mean, var, eps)
     z = _affine(standardized, weight, bias)
     dz, dalpha, da = _chain_rule(grad, z if residual is None else z + residual, alpha, a, 1)
     dx = dz
@@ -132,23 +134,23 @@ def batch_norm_backward(
 
 def _standardized(x: Tensor, mean: Tensor, var: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """x with mean 0 and deviation 1 in each channel, and the factor that scaled it."""
-    inverse_deviation = torch.rsqrt(_along(var, x, 1) + eps)
-    return (x - _along(mean, x, 1)) * inverse_deviation, inverse_deviation
+    inverse_deviation = torch.rsqrt(along(var, x, 1) + eps)
+    return (x - along(mean, x, 1)) * inverse_deviation, inverse_deviation
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    return _biased(x if weight is None else x * _along(weight, x, 1), bias, 1)
+    return _biased(x if weight is None else x * along(weight, x, 1), bias, 1)
 
 
 def _terms(x: Tensor, alpha: Coefficient, a: Coefficient, dim: int) -> tuple[Tensor, Tensor, Tensor]:
     """alpha*x, u = exp(alpha*x) and u + a, each held within the range where it still matters."""
     if isinstance(alpha, Tensor):
-        x = x * _along(alpha, x, dim)
+        x = x * along(alpha, x, dim)
     elif alpha != 1:
         x = x * alpha
     exponent = x.clamp(*_EXPONENT_BOUNDS[x.dtype])
     u = exponent.exp()
-    argument = u + (_along(a, x, dim) if isinstance(a, Tensor) else a)
+    argument = u + (along(a, x, dim) if isinstance(a, Tensor) else a)
     return exponent, u, argument.clamp(-_SATURATION, _SATURATION)
 
 
@@ -163,7 +165,7 @@ def _value(x: Tensor, alpha: Coefficient, a: Coefficient, dim: int, result_dtype
     for parameter in (alpha, a):
         if isinstance(parameter, Tensor):
             # Adds 0, but lets a NaN or infinite gradient reach the parameter past the clamps' masks.
-            y = y + t.detach() * (_along(parameter, x, dim) * 0)
+            y = y + t.detach() * (along(parameter, x, dim) * 0)
     return y
 
 
@@ -181,23 +183,24 @@ def _chain_rule(
     return dx, dalpha, da
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x if x.dtype == torch.float64 else x.float()
+def widened(x: Tensor) -> Tensor:
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
-def _cast(values: Tensor | None, x: Tensor) -> Tensor | None:
-    return values if values is None or values.dtype == x.dtype else values.to(x.dtype)
+def _cast(values: Tensor, x: Tensor) -> Tensor:
+    """`values.to(x.dtype)`, which would leave two nodes in an exported graph even when it does nothing."""
+    return values if values.dtype == x.dtype else values.to(x.dtype)
 
 
 def _biased(x: Tensor, bias: Tensor | None, dim: int) -> Tensor:
-    x = _widened(x)
-    return x if bias is None else x + _along(bias, x, dim)
+    x = widened(x)
+    return x if bias is None else x + along(bias, x, dim)
 
 
-def _along(values: Tensor, x: Tensor, dim: int) -> Tensor:
+def along(values: Tensor, x: Tensor, dim: int) -> Tensor:
     """One value, or one per channel, in x's dtype and shaped to broadcast along `dim`."""
     shape = [-1] + [1] * (x.dim() - 1 - dim % x.dim()) if x.dim() else []
-    return values.to(x.dtype).reshape(shape)
+    return _cast(values, x).reshape(shape)
 
 
 def _other_dims(x: Tensor, dim: int) -> list[int]:
