@@ -103,6 +103,11 @@ def batch_norm_tanhexp(
             batch_norm_tanhexp, arguments, x, *options, alpha=alpha, a=a, residual=residual
         )
     _checks.check_batch_norm(x, running_mean, running_var, weight, bias, training, eps, alpha, a, residual)
+    if training and _are_dtensors(arguments):
+        from ._dtensor import training_as_evaluation
+
+        norm = training_as_evaluation(x, running_mean, running_var, weight, bias, momentum, eps)
+        return batch_norm_tanhexp(x, *norm, eps=eps, alpha=alpha, a=a, residual=residual)
     if not _takes_op(arguments, beats_inductor=True):
         return reference.batch_norm(*arguments, eps, training, momentum)
     alpha_tensor, a_tensor, *values = split_coefficients(alpha, a)
@@ -119,13 +124,23 @@ def _is_overridden(arguments: tuple[object, ...]) -> bool:
     return not is_compiling() and has_torch_function(arguments)
 
 
+def _are_dtensors(arguments: tuple[Any, ...]) -> bool:
+    """Whether every tensor is a DTensor, and x, the first, has something to share out."""
+    if not hasattr(arguments[0], "device_mesh") or arguments[0].numel() == 0:
+        return False
+    from ._dtensor import DTensor  # The import also teaches the ops about shards.
+
+    return all(isinstance(t, DTensor) for t in arguments if isinstance(t, Tensor))
+
+
 def _any_per_channel(*values: Coefficient | None) -> bool:
     return any(isinstance(value, Tensor) and value.numel() != 1 for value in values)
 
 
 def _takes_op(arguments: tuple[Any, ...], *, beats_inductor: bool) -> bool:
     """Whether checked arguments, x first, go to the kernels rather than the reference."""
-    if any(isinstance(t, Tensor) and type(t) not in (Tensor, torch.nn.Parameter) for t in arguments):
+    plain = all(type(t) in (Tensor, torch.nn.Parameter) for t in arguments if isinstance(t, Tensor))
+    if not plain and not _are_dtensors(arguments):
         return False
     device = arguments[0].device
     if not is_compiling():
