@@ -117,7 +117,8 @@ class LearnableTanhExp(Activation):
     ) -> None:
         super().__init__()
         if isinstance(num_parameters, bool):
-            num_parameters, inplace = 1, num_parameters or inplace
+            inplace = num_parameters or inplace
+            num_parameters = 1
         for name, value in (("num_parameters", num_parameters), ("dim", dim)):
             if not isinstance(value, Integral):
                 raise TypeError(f"{name} must be an int, got {value!r}")
@@ -179,13 +180,24 @@ class LazyLearnableTanhExp(LazyModuleMixin, LearnableTanhExp):
         options: dict[str, Any] = {"alpha": alpha, "a": a, "learn": learn, "inplace": inplace}
         super().__init__(dim=1 if dim is None else dim, device=device, dtype=dtype, **options)
         self.dim_was_given = dim is not None
-        for name in self.learn:
-            like = getattr(self, name)
-            setattr(self, name, UninitializedParameter(device=like.device, dtype=like.dtype))
+        self._unsize(self.learn)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # A move to the meta device would turn an unsized Parameter into a sized, empty one.
+        unsized = [name for name in self.learn if is_lazy(getattr(self, name))]
+        super()._apply(fn, recurse)
+        self._unsize(unsized)
+        return self
+
+    def _unsize(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not is_lazy(like := getattr(self, name)):
+                placement: dict[str, Any] = {"device": like.device, "dtype": like.dtype}
+                setattr(self, name, UninitializedParameter(**placement))
 
     def initialize_parameters(self, x: Tensor) -> None:
         if not -x.dim() <= self.dim < x.dim():
-            raise IndexError(f"dim={self.dim} is out of range for an input of shape {tuple(x.shape)}")
+            raise IndexError(f"dim is {self.dim}, expected a dimension of an input of shape {tuple(x.shape)}")
         # A checkpoint may have filled one Parameter or both.
         size = self.num_parameters or int(x.size(self.dim))
         # A first call in inference mode must not leave Parameters that cannot be trained.

@@ -60,7 +60,7 @@ def replace_activations(
 
     calls = [] if example_inputs is None else observe(model, sites, example_inputs)
     plans = _plan(sites, calls, factories)
-    if caveat := _size_unreached(plans, ran_example=example_inputs is not None):
+    if caveat := _settle_unsized(plans, ran_example=example_inputs is not None):
         warnings.warn(caveat, stacklevel=2)
     for site, plan in plans.items():
         site.install(plan.assemble())
@@ -120,8 +120,11 @@ def _plan(sites: list[Site], calls: list[Call], factories: list[Factory]) -> dic
             continue
         if plan.modules and len(factories) == 1 and not plan.modules[0].state_dict():
             continue
-        module = _build(next(cycle), call.site)
-        _size(module.to(call.device), call.shape, call.dtype, call.channel_dim)
+        module = _build(next(cycle), call.site).to(call.device)
+        if _is_lazy(module):
+            for lazy in _lazy_tanhexps(module):
+                lazy.dim = lazy.dim if lazy.dim_was_given else call.channel_dim
+            _size(module, torch.zeros(call.shape, dtype=call.dtype, device=call.device))
         plan.modules.append(module)
 
     for site, plan in plans.items():
@@ -158,40 +161,31 @@ def _build(factory: Factory, site: Site) -> nn.Module:
     return module.train(site.ancestors[0].training)
 
 
-def _lazy_parts(module: nn.Module) -> list[nn.Module]:
-    return [part for part in module.modules() if isinstance(part, LazyModuleMixin)]
+def _is_lazy(module: nn.Module) -> bool:
+    return any(isinstance(part, LazyModuleMixin) for part in module.modules())
 
 
-def _without_axis(module: nn.Module) -> list[LazyLearnableTanhExp]:
-    return [
-        part for part in module.modules() if isinstance(part, LazyLearnableTanhExp) and not part.dim_was_given
-    ]
+def _lazy_tanhexps(module: nn.Module) -> list[LazyLearnableTanhExp]:
+    return [part for part in module.modules() if isinstance(part, LazyLearnableTanhExp)]
 
 
-def _size(module: nn.Module, shape: Sequence[int], dtype: torch.dtype, channel_dim: int) -> None:
-    """Materialises the lazy parts of `module` for inputs of `shape`."""
-    if not _lazy_parts(module):
-        return
-    for part in _without_axis(module):
-        part.dim = channel_dim
+def _size(module: nn.Module, x: torch.Tensor) -> None:
     with no_trace(module):
-        module.eval()(torch.zeros(shape, dtype=dtype, device=next(module.parameters()).device))
+        module.eval()(x)
 
 
-def _size_unreached(plans: dict[Site, _Plan], *, ran_example: bool) -> str | None:
-    """Settles the lazy modules that no call has sized, and says what the user should know."""
-    unsized = {site: plan.modules[0] for site, plan in plans.items() if _lazy_parts(plan.modules[0])}
+def _settle_unsized(plans: dict[Site, _Plan], *, ran_example: bool) -> str | None:
+    """Deals with the lazy modules that no call has sized, and says what the user should know."""
+    unsized = [(site, lazy) for site, plan in plans.items() for lazy in _lazy_tanhexps(plan.modules[0])]
     if ran_example and unsized:
-        for module in unsized.values():
-            # One channel suits any input. Left lazy, the model could not be saved or sharded.
-            for part in module.modules():
-                if isinstance(part, LazyLearnableTanhExp):
-                    _size(part, (1,) * (abs(part.dim) + 1), torch.float32, 1)
+        for _, lazy in unsized:
+            # One channel suits any input. Left lazy, the model could not be sharded or exported.
+            _size(lazy, torch.zeros((1,) * (abs(lazy.dim) + 1), device=next(lazy.parameters()).device))
         return (
-            f"example_inputs did not reach {', '.join(site.path for site in unsized)}: "
+            f"example_inputs did not reach {', '.join(site.path for site, _ in unsized)}: "
             "each of these learns one value for all channels"
         )
-    if any(_without_axis(module) for module in unsized.values()):
+    if not all(lazy.dim_was_given for _, lazy in unsized):
         return (
             "without example_inputs, LazyLearnableTanhExp takes dimension 1 for the channels, "
             "which is wrong after a Linear on sequences, and a module that is called several "

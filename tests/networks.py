@@ -47,7 +47,8 @@ def find(model, kind):
 
 def scatter_coefficients(model):
     """Makes every alpha and a different, so that a mix-up changes the result."""
-    for module in find(model, LearnableTanhExp):
-        nn.init.uniform_(module.alpha, 0.5, 1.5)
-        nn.init.uniform_(module.a, -0.3, 0.3)
+    with torch.no_grad():
+        for module in find(model, LearnableTanhExp):
+            for parameter in module.parameters():
+                parameter += torch.empty_like(parameter).uniform_(-0.3, 0.3)
     return model

@@ -123,6 +123,12 @@ def test_lazy_is_sized_by_a_checkpoint(mode):
         assert_close(module(x), formula(x, trained.alpha, trained.a))
 
 
+def test_lazy_stays_lazy_on_the_meta_device():
+    module = LazyLearnableTanhExp().to("meta")
+    module(torch.empty(2, 3, device="meta"))
+    assert (module.alpha.shape, module.alpha.is_meta) == ((3,), True)
+
+
 def test_lazy_fills_in_what_a_checkpoint_lacks():
     module = LazyLearnableTanhExp(a=0.25)
     module.load_state_dict({"alpha": torch.full((3,), 2.0)}, strict=False)
@@ -132,7 +138,7 @@ def test_lazy_fills_in_what_a_checkpoint_lacks():
 
 def test_lazy_stays_unsized_after_a_bad_input():
     module = LazyLearnableTanhExp()
-    with pytest.raises(IndexError, match=r"dim=1 .* shape \(5,\)"):
+    with pytest.raises(IndexError, match=r"dim is 1, .* shape \(5,\)"):
         module(torch.ones(5))
     module(torch.ones(2, 3))
     assert module.num_parameters == 3

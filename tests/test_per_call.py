@@ -12,6 +12,7 @@ from networks import Reusing, scatter_coefficients
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.hooks import RemovableHandle
 
 from tanhexp_cuda import LazyLearnableTanhExp, replace_activations
 
@@ -73,6 +74,15 @@ def test_a_copy_counts_for_itself(block, x, duplicate):
     assert_trains_as_typed(twin, twin, x)
 
 
+def test_hooks_added_in_another_process_leave_ours_in_place(block, x, monkeypatch):
+    monkeypatch.setattr(RemovableHandle, "next_id", min(block._forward_pre_hooks))
+    twin = pickle.loads(pickle.dumps(block))
+    twin.register_forward_pre_hook(print).remove()
+    twin.register_forward_hook(print).remove()
+    assert_trains_as_typed(partial(checkpoint, twin, use_reentrant=False), twin, x)
+    assert (len(twin._forward_pre_hooks), len(twin._forward_hooks)) == (1, 1)
+
+
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpointing_the_block(block, x, use_reentrant):
     assert_trains_as_typed(partial(checkpoint, block, use_reentrant=use_reentrant), block, x)
@@ -111,6 +121,16 @@ def test_compiles_into_one_graph_once(block, x, wrap):
         assert_trains_as_typed(compiled, block, x)
         with ThreadPoolExecutor(1) as pool:
             assert_close(pool.submit(compiled, x).result(), block.expected(x))
+
+
+def test_graph_breaks_between_the_calls_in_threads(block, x):
+    torch.compiler.reset()
+    compiled = torch.compile(block, backend="eager")
+    barrier, between = threading.Barrier(2, timeout=120), torch.compiler.disable(lambda: None)
+    assert_trains_as_typed(lambda x: compiled(x, between), block, x)
+    between = torch.compiler.disable(lambda: barrier.wait())
+    with ThreadPoolExecutor(2) as pool:
+        assert_close(list(pool.map(compiled, [x] * 2, [between] * 2)), [block.expected(x)] * 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
