@@ -1,0 +1,170 @@
+"""Converting real models from torchvision, timm and transformers, with random weights."""
+
+import copy
+from collections import Counter
+from functools import partial
+
+import pytest
+import timm
+import torch
+import transformers
+from networks import Formula, find, formula, scatter_coefficients
+from timm.layers import get_act_layer
+from torch import nn
+from torch.testing import assert_close
+from torchvision import models
+from transformers.activations import ACT2FN
+
+from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, replace_activations
+
+pytestmark = pytest.mark.filterwarnings("error:.*(replace_activations|example_inputs)")
+
+TEXT = {"vocab_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 8}
+
+
+def llama():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=12, **TEXT))
+
+
+def bert():
+    return transformers.BertForMaskedLM(transformers.BertConfig(intermediate_size=12, **TEXT))
+
+
+def gpt2():
+    config = transformers.GPT2Config(n_inner=12, bos_token_id=0, eos_token_id=0, **TEXT)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def from_timm(name, **options):
+    return partial(timm.create_model, name, num_classes=3, **options)
+
+
+# How to build it, the classes of its activations, and how many calls they get along each axis.
+MODELS = {
+    "resnet18": (models.resnet18, ["ReLU"], {1: 17}),
+    "resnet50": (partial(models.resnet50, width_per_group=4), ["ReLU"], {1: 49}),
+    "mobilenet_v3": (models.mobilenet_v3_small, ["ReLU", "Hardswish"], {1: 32, -1: 1}),
+    "efficientnet": (models.efficientnet_b0, ["SiLU"], {1: 49}),
+    "densenet": (partial(models.DenseNet, 4, (2, 2, 2), 8), ["ReLU"], {1: 15}),
+    "timm resnet": (from_timm("resnet10t", zero_init_last=False), ["ReLU"], {1: 11}),
+    "timm efficientnet": (from_timm("test_efficientnet"), ["SiLU"], {1: 11}),
+    "timm convnext": (from_timm("convnext_tiny", depths=(1, 1, 2, 1), dims=(8,) * 4), ["GELU"], {-1: 5}),
+    "timm convnext, 1x1": (from_timm("convnext_atto", depths=(1,) * 4, dims=(8,) * 4), ["GELU"], {1: 4}),
+    "timm vit": (from_timm("vit_tiny_patch16_224", img_size=32, depth=2), ["GELU"], {-1: 2}),
+    "timm vgg": (from_timm("vgg11", mlp_ratio=1 / 256), ["ReLU"], {1: 10}),
+    "llama": (llama, ["SiLUActivation"], {-1: 2}),
+    "bert": (bert, ["GELUActivation"], {-1: 3}),
+    "gpt2": (gpt2, ["NewGELUActivation"], {-1: 2}),
+}
+
+
+def example_for(model, device="cpu"):
+    if isinstance(model, transformers.PreTrainedModel):
+        # As many tokens as hidden units, so that a wrong axis raises no error.
+        return torch.randint(32, (2, 12), device=device)
+    return torch.randn(4, 3, 32, 32, device=device)
+
+
+def logits(model, x):
+    torch.manual_seed(0)  # for dropout
+    output = model(x)
+    return getattr(output, "logits", output)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_conversion(device, name):
+    build, classes, axes = MODELS[name]
+    # In float64, so that rounding through 50 layers does not hide a difference.
+    typed = build().to(device, torch.float64)
+    x = example_for(typed, device)
+    x = x.double() if x.is_floating_point() else x
+    fixed = replace_activations(copy.deepcopy(typed))
+    learned = replace_activations(copy.deepcopy(typed), LazyLearnableTanhExp, example_inputs=x)
+    assert list(fixed.state_dict()) == list(typed.state_dict())
+
+    for module in typed.modules():
+        if type(module).__name__ in classes:
+            module.forward = formula
+    activations, calls = find(learned, LearnableTanhExp), []
+    for module in activations:
+        module.register_forward_pre_hook(lambda module, args: calls.append((module, args[0].shape)))
+    with torch.no_grad():
+        expected = logits(typed, x)
+        assert_close(logits(fixed, x), expected)
+    output = logits(learned, x)
+    assert_close(output, expected)
+
+    assert Counter(module for module, _ in calls) == Counter(activations)
+    assert Counter(module.dim for module in activations) == axes
+    assert all(module.alpha.shape == (shape[module.dim],) for module, shape in calls)
+    coefficients = [parameter for module in activations for parameter in module.parameters()]
+    assert all(grad.abs().sum() > 0 for grad in torch.autograd.grad(output.square().sum(), coefficients))
+
+
+def test_full_resnet50_on_the_meta_device():
+    with torch.device("meta"):
+        model, x = models.resnet50(), torch.empty(1, 3, 224, 224)
+    state = replace_activations(model, LazyLearnableTanhExp, example_inputs=x).state_dict()
+    assert [len(state[f"layer4.2.relu.{call}.alpha"]) for call in range(3)] == [512, 512, 2048]
+    assert state["relu.alpha"].shape == (64,)
+    assert all(value.is_meta for value in state.values())
+
+
+@pytest.mark.parametrize(
+    "name", ["timm resnet", "timm efficientnet", "timm convnext", "timm vit", "timm vgg"]
+)
+@pytest.mark.parametrize("kind", [TanhExp, LearnableTanhExp, LazyLearnableTanhExp])
+def test_timm_act_layer(name, kind):
+    build, _, axes = MODELS[name]
+    model, typed = build(act_layer=kind), build(act_layer=lambda inplace=False: Formula())
+    typed.load_state_dict(model.state_dict(), strict=False)
+    x = example_for(model)
+    assert len(find(model, kind)) == sum(axes.values())
+    weights = [next(version.parameters()) for version in (model, typed)]
+    outputs = [logits(version.eval(), x) for version in (model, typed)]
+    assert_close(*outputs)
+    assert_close(*(torch.autograd.grad(y.mean(), weight) for y, weight in zip(outputs, weights, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("lookup", "taken", "left"),
+    [
+        (
+            lambda name: get_act_layer(name)(),
+            "silu mish relu relu6 leaky_relu prelu gelu gelu_tanh quick_gelu hard_swish hard_mish",
+            "sigmoid tanh hard_sigmoid identity",
+        ),
+        (
+            ACT2FN.__getitem__,
+            "gelu gelu_10 gelu_fast gelu_new gelu_python gelu_pytorch_tanh gelu_accurate quick_gelu "
+            "hardswish leaky_relu mish relu relu2 relu6 silu swish prelu",
+            "linear sigmoid tanh laplace",
+        ),
+    ],
+    ids=["timm", "transformers"],
+)
+def test_the_libraries_own_classes(lookup, taken, left):
+    model = replace_activations(nn.ModuleDict({name: lookup(name) for name in f"{taken} {left}".split()}))
+    assert [name for name, module in model.items() if isinstance(module, TanhExp)] == taken.split()
+
+
+def test_a_relu_checkpoint_lacks_only_the_learned_values():
+    model = llama()
+    checkpoint = model.state_dict()
+    replace_activations(model, LazyLearnableTanhExp, example_inputs=example_for(model))
+    missing, unexpected = model.load_state_dict(checkpoint, strict=False)
+    assert missing == [f"model.layers.{i}.mlp.act_fn.{name}" for i in range(2) for name in ("alpha", "a")]
+    assert not unexpected
+
+
+def test_a_bfloat16_language_model_trains_with_checkpointing_and_generates(device):
+    model = llama().to(device, torch.bfloat16)
+    tokens = example_for(model, device)
+    scatter_coefficients(replace_activations(model, LazyLearnableTanhExp, example_inputs=tokens))
+    alpha = model.model.layers[0].mlp.act_fn.alpha
+    plain = torch.autograd.grad(model(tokens, labels=tokens).loss, alpha)[0]
+    model.gradient_checkpointing_enable()
+    model(tokens, labels=tokens, use_cache=False).loss.backward()
+    assert alpha.dtype == torch.float32
+    assert_close(alpha.grad, plain)
+    assert model.eval().generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (2, 14)

@@ -1,0 +1,54 @@
+"""What users saved must open in a new process and in every later release. Never rewrite a fixture."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import stored
+import torch
+from networks import find, formula
+from torch.testing import assert_close
+
+from tanhexp_cuda import LearnableTanhExp, parameter_groups
+
+RELEASES = ["0.1.0"]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_stored_models_give_the_same_output_and_train(device, release):
+    folder = stored.FIXTURES / release
+    example = torch.load(folder / "example.pt", map_location=device)
+    for model in stored.reopen(folder):
+        model.to(device)
+        # A fused model finds its chains in the first call.
+        for _ in range(2):
+            assert_close(model(example["input"]), example["output"])
+        model.train()(example["input"]).sum().backward()
+        coefficients = parameter_groups(model, 0.1)[1]["params"]
+        assert [bool(parameter.grad.any()) for parameter in coefficients] == [True] * 10
+        for module in find(model, LearnableTanhExp):
+            module.reset_parameters()
+            assert not module.a.any()
+        assert "TanhExp(alpha=0.5, a=0.25, inplace=True)" in repr(model)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stored_lazy_module_is_still_sized_by_its_input(release):
+    module = torch.load(stored.FIXTURES / release / "unsized.pt", weights_only=False)
+    x = torch.randn(2, 3, 5)
+    assert_close(module(x), formula(x, alpha=0.5))
+    assert (type(module), module.num_parameters) == (LearnableTanhExp, 5)
+
+
+def test_files_saved_now_open_in_a_new_process(tmp_path):
+    folder = tmp_path / "saved"
+    stored.write(folder)
+    script = (
+        "import pathlib, stored, torch\n"
+        "x = torch.load('example.pt')['input']\n"
+        "torch.save([model(x) for model in stored.reopen(pathlib.Path())], 'outputs.pt')"
+    )
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    subprocess.run([sys.executable, "-c", script], cwd=folder, env=environment, check=True)
+    assert_close(torch.load(folder / "outputs.pt"), [torch.load(folder / "example.pt")["output"]] * 4)
