@@ -97,6 +97,7 @@ class _Recorder:
         self.within: list[Visit] = []
         self.layer_dim = 1
         self.layer_output: Tensor | None = None
+        self.dim_by_rank: dict[int, int] = {}
 
     def enter(self, module: nn.Module, args: Any) -> None:
         self.within.append(Visit(module))
@@ -111,6 +112,8 @@ class _Recorder:
         if (dim := _channel_dim(module)) is not None:
             self.layer_dim = dim
             self.layer_output = output if isinstance(output, Tensor) else None
+            if self.layer_output is not None:
+                self.dim_by_rank[output.dim()] = dim
 
     def _follow_channels(self, x: Tensor) -> int:
         """The last layer's channel dimension, or the other one if `x` was permuted since."""
@@ -125,7 +128,9 @@ class _Recorder:
                 return 0
             return 1 + (_base(x) is _base(output) and x.stride(candidate) == output.stride(dim))
 
-        return max((dim, -dim), key=likeness)
+        best = max((dim, -dim), key=likeness)
+        # A BatchNorm1d on flattened tokens says nothing about a 3-D tensor of another width.
+        return best if likeness(best) else self.dim_by_rank.get(x.dim(), dim)
 
     def record(self, site: Site, x: Tensor) -> None:
         dim = self._follow_channels(x)

@@ -128,6 +128,11 @@ def test_a_converted_model_can_be_converted_again():
         (lambda: [nn.Linear(4, 4), Apply(lambda x: x.mT)], 1),
         (lambda: [nn.Linear(4, 6), Apply(lambda x: x.mT.contiguous())], 1),
         (lambda: [nn.Linear(4, 6), Apply(lambda x: x[..., :3])], -1),
+        (
+            lambda: [nn.Linear(4, 8), nn.Flatten(0, 1), nn.BatchNorm1d(8), Apply(lambda x: x.view(8, 4, 4))],
+            -1,
+        ),
+        (lambda: [nn.Flatten(), nn.BatchNorm1d(16), nn.Unflatten(1, (4, 4))], 1),
         (lambda: [nn.Conv1d(4, 4, 1), Apply(lambda x: x.mT.contiguous().mT)], 1),
     ],
 )
