@@ -61,6 +61,7 @@ def _define_differentiable(
     backward: Callable[..., reference.Gradients],
     fake: Callable[..., Tensor],
 ) -> None:
+    names = [argument.split()[-1] for argument in arguments.split(",")]
     join = partial(_join_coefficients, arguments.count("Tensor"))
 
     def composite_backward(grad: Tensor, *args: Any) -> list[Tensor]:
@@ -69,7 +70,9 @@ def _define_differentiable(
         return [gradient.to(t.dtype) for gradient, t, want in gradients if want and gradient is not None]
 
     def fake_backward(grad: Tensor, *args: Any) -> list[Tensor]:
-        return [torch.empty_like(t) for t, want in zip(args, args[-1], strict=False) if want]
+        # The kernels write every full-size gradient in x's layout.
+        tensors = [args[0] if name in ("up", "residual") else t for name, t in zip(names, args, strict=False)]
+        return [torch.empty_like(t) for t, want in zip(tensors, args[-1], strict=False) if want]
 
     _define(name, f"({arguments}) -> Tensor", lambda *args: forward(*join(args)), fake)
     _define(

@@ -1,0 +1,179 @@
+// Autograd for every op, by the calling convention that _ops.py describes. First derivatives go to
+// the kernels; forward mode and higher derivatives go to the reference, which autograd can see through.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+namespace tanhexp {
+
+using at::Tensor;
+using c10::IValue;
+using c10::OperatorHandle;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using torch::jit::Stack;
+
+namespace {
+
+enum Family : int64_t { kTanhExp, kGlu, kBatchNorm };
+constexpr const char* kFamilyNames[] = {"tanhexp", "glu", "batch_norm"};
+
+OperatorHandle find_op(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+}
+
+const OperatorHandle& backward_op(int64_t family) {
+  static const std::vector<OperatorHandle> ops = [] {
+    std::vector<OperatorHandle> found;
+    for (const std::string name : kFamilyNames)
+      found.push_back(find_op("tanhexp_cuda::" + name + "_backward"));
+    return found;
+  }();
+  return ops[family];
+}
+
+bool is_present(const IValue& argument) { return argument.isTensor() && argument.toTensor().defined(); }
+
+// One call of an op, whose arguments are on top of the stack.
+struct Call {
+  const OperatorHandle& op;
+  c10::DispatchKeySet keys;
+  Stack& stack;
+
+  at::ArrayRef<IValue> arguments() const { return torch::jit::last(stack, op.schema().arguments().size()); }
+
+  template <class Predicate>
+  bool any_tensor(const Predicate& predicate) const {
+    const at::ArrayRef<IValue> all = arguments();
+    return std::any_of(all.begin(), all.end(), [&](const IValue& argument) {
+      return is_present(argument) && predicate(argument.toTensor());
+    });
+  }
+
+  bool has_tangent() const {
+    return any_tensor([](const Tensor& t) { return t._fw_grad(/*level=*/0).defined(); });
+  }
+
+  bool needs_graph() const {
+    return at::GradMode::is_enabled() && any_tensor(std::mem_fn(&Tensor::requires_grad));
+  }
+
+  void run_reference() const { find_op(op.schema().name() + "_reference").callBoxed(stack); }
+
+  void run_kernel() const {
+    at::AutoDispatchBelowADInplaceOrView guard;
+    op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
+  }
+};
+
+}  // namespace
+
+struct TanhExp : torch::autograd::Function<TanhExp> {
+  // `tensors` are the arguments that are present. `original` is x from before an in-place call. It is
+  // cloned outside, so that it has the history that a second derivative needs.
+  static Tensor forward(AutogradContext* context, at::TensorList tensors, const Call* call, Family family,
+                        const Tensor* original) {
+    // The arguments with an empty Tensor for each saved one, and then the family.
+    std::vector<IValue> outline;
+    outline.reserve(call->arguments().size() + 1);
+    for (const IValue& argument : call->arguments()) {
+      outline.push_back(is_present(argument) ? IValue(Tensor()) : argument.isTensor() ? IValue() : argument);
+    }
+    outline.emplace_back(static_cast<int64_t>(family));
+    context->saved_data["outline"] = c10::ivalue::Tuple::create(std::move(outline));
+
+    variable_list saved = tensors.vec();
+    if (original) saved[0] = *original;
+    context->save_for_backward(std::move(saved));
+
+    call->run_kernel();
+    if (!original) return torch::jit::pop(call->stack).toTensor();
+    context->mark_dirty({tensors[0]});
+    return tensors[0];
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    const auto& outline = context->saved_data["outline"].toTupleRef().elements();
+    variable_list saved = context->get_saved_variables();
+    Stack stack;
+    stack.reserve(outline.size() + 1);
+    stack.emplace_back(std::move(grads[0]));
+    c10::List<bool> wanted;
+    size_t edge = 0;  // needs_input_grad counts only the tensors that are present.
+    for (size_t i = 0; i + 1 < outline.size(); ++i) {
+      if (outline[i].isTensor()) {
+        wanted.push_back(context->needs_input_grad(edge));
+        stack.emplace_back(std::move(saved[edge++]));
+      } else {
+        if (outline[i].isNone()) wanted.push_back(false);
+        stack.push_back(outline[i]);
+      }
+    }
+    stack.emplace_back(std::move(wanted));
+    backward_op(outline.back().toInt()).callBoxed(stack);
+
+    const at::ArrayRef<IValue> computed = stack.back().toListRef();
+    variable_list gradients(saved.size() + 3);  // One for each of forward's arguments.
+    for (size_t i = 0, next = 0; i < saved.size(); ++i) {
+      if (context->needs_input_grad(i)) gradients[i] = computed.at(next++).toTensor();
+    }
+    return gradients;
+  }
+};
+
+namespace {
+
+template <Family kFamily, bool kInplace = false>
+void forward_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const Call call{op, keys, *stack};
+  if (call.has_tangent()) return call.run_reference();
+  if (!call.needs_graph()) return call.run_kernel();
+
+  if (kFamily == kBatchNorm) {
+    const bool training = stack->back().toBool();
+    for (const auto statistic : {stack->end() - 6, stack->end() - 5}) {
+      TORCH_CHECK_VALUE(!statistic->toTensor().requires_grad(), "mean and var must not require grad");
+      // Running statistics may be updated before backward, and no version counter would tell.
+      if (!training) *statistic = statistic->toTensor().clone();
+    }
+  }
+  c10::SmallVector<Tensor, 8> present;
+  for (const IValue& argument : call.arguments()) {
+    if (is_present(argument)) present.push_back(argument.toTensor());
+  }
+  const at::TensorList tensors = present;
+  if (kInplace) {
+    torch::autograd::check_inplace(tensors[0], /*requires_grad=*/true);  // mark_dirty would check too late.
+    const Tensor original = tensors[0].clone();
+    TanhExp::apply(tensors, &call, kFamily, &original);
+  } else {
+    Tensor y = TanhExp::apply(tensors, &call, kFamily, static_cast<const Tensor*>(nullptr));
+    stack->emplace_back(std::move(y));
+  }
+}
+
+void backward_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const Call call{op, keys, *stack};
+  call.needs_graph() || call.has_tangent() ? call.run_reference() : call.run_kernel();
+}
+
+void constant_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  Call{op, keys, *stack}.run_kernel();
+}
+
+TORCH_LIBRARY_IMPL(tanhexp_cuda, Autograd, library) {
+  using torch::CppFunction;
+  library.impl("tanhexp", CppFunction::makeFromBoxedFunction<forward_kernel<kTanhExp>>());
+  library.impl("tanhexp_", CppFunction::makeFromBoxedFunction<forward_kernel<kTanhExp, true>>());
+  library.impl("glu", CppFunction::makeFromBoxedFunction<forward_kernel<kGlu>>());
+  library.impl("batch_norm", CppFunction::makeFromBoxedFunction<forward_kernel<kBatchNorm>>());
+  library.impl("batch_moments", CppFunction::makeFromBoxedFunction<constant_kernel>());
+  for (const std::string name : kFamilyNames) {
+    library.impl((name + "_backward").c_str(), CppFunction::makeFromBoxedFunction<backward_kernel>());
+  }
+}
+
+}  // namespace
+}  // namespace tanhexp

@@ -1,0 +1,78 @@
+// How the CPU divides a Geometry among tiles and threads.
+//
+// A strip is a range of channels, whose values are laid out once and then serve all of its tiles.
+//   Planes:  a strip is one channel, and its tiles are pieces of that channel's planes.
+//   Columns: a strip is as many channels as fit a tile's width, and a tile is one or more rows of it.
+// A task is a slice of one strip's tiles.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "geometry.h"
+
+namespace tanhexp::cpu {
+
+// `rows` runs of `width` elements, from (row, column).
+struct Region {
+  int64_t row, column, rows, width;
+};
+
+class Strips {
+ public:
+  Strips(const Geometry& shape, int64_t tile_size, int64_t step, int64_t max_threads) : shape_(shape) {
+    // With few rows, laying out a value for every column would cost as much as the arithmetic.
+    planes = 2 * shape.inner >= tile_size ||
+             (shape.outer <= 2 && (shape.inner >= 4 * step || shape.channels == 1));
+    if (planes) {
+      piece_ = tile_size;
+      tiles = shape.outer * ceil_div(shape.inner, piece_);
+    } else {
+      channels_per_strip = std::min(shape.channels, tile_size / shape.inner);
+      if (channels_per_strip == shape.channels) rows_per_tile = rows_for_narrow(tile_size, step);
+      tiles = ceil_div(shape.outer, rows_per_tile);
+    }
+    count = ceil_div(shape.channels, channels_per_strip);
+    threads = std::clamp<int64_t>(shape.outer * shape.width() / kElementsPerThread, 1, max_threads);
+    // A few strips of unequal width would leave threads idle, unless every thread has a slice of each.
+    slices = count >= 8 * threads ? 1 : std::min(threads, tiles);
+  }
+
+  int64_t first_channel(int64_t strip) const { return strip * channels_per_strip; }
+
+  int64_t channels_in(int64_t strip) const {
+    return std::min(channels_per_strip, shape_.channels - first_channel(strip));
+  }
+
+  Region region(int64_t strip, int64_t tile) const {
+    const int64_t column = first_channel(strip) * shape_.inner;
+    if (planes) {
+      const int64_t pieces = tiles / shape_.outer, offset = tile % pieces * piece_;
+      return {tile / pieces, column + offset, 1, std::min(piece_, shape_.inner - offset)};
+    }
+    const int64_t row = tile * rows_per_tile;
+    return {row, column, std::min(rows_per_tile, shape_.outer - row), channels_in(strip) * shape_.inner};
+  }
+
+  bool planes;
+  int64_t count, channels_per_strip = 1, rows_per_tile = 1;
+  int64_t tiles;  // In each strip.
+  int64_t threads, slices;
+
+ private:
+  // Below this, waking a thread costs more than it saves.
+  static constexpr int64_t kElementsPerThread = 8192;
+
+  // Enough rows to make a tile worth its overhead, in whole steps where that fits.
+  int64_t rows_for_narrow(int64_t tile_size, int64_t step) const {
+    const int64_t width = shape_.width(), whole_steps = step / std::gcd(width, step);
+    const int64_t wanted = std::max(shape_.outer / 8, ceil_div(4 * step, width));
+    const int64_t rows = std::min({wanted, tile_size / width, shape_.outer});
+    return rows >= whole_steps ? rows - rows % whole_steps : rows;
+  }
+
+  Geometry shape_;
+  int64_t piece_ = 0;
+};
+
+}  // namespace tanhexp::cpu

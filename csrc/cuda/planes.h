@@ -1,0 +1,101 @@
+// The kernel for long runs of one channel, and for tensors with no channels: a warp takes one slice
+// of a channel's packs, so that its values and sums are the same for every lane.
+#pragma once
+
+#include "cuda/plan.h"
+#include "cuda/totals.h"
+
+#ifndef TUNE_PU
+#define TUNE_PU 2
+#endif
+#ifndef TUNE_PB
+#define TUNE_PB 1
+#endif
+#ifndef TUNE_PS
+#define TUNE_PS 2
+#endif
+namespace tanhexp::cuda {
+
+template <class Format>
+struct Planes {
+  static constexpr int kLanes = 16 / sizeof(typename Format::Stored);
+  static constexpr int kUnroll = TUNE_PU;
+
+  Alignment aligned;
+  int phase;
+  int64_t slices;  // Of each channel.
+  int64_t packs;   // That a plane can touch.
+  // From one of a thread's packs to its next.
+  int64_t row_step, pack_step;
+};
+
+template <class Pass, class Format>
+__global__ void __launch_bounds__(kThreads, TUNE_PB)
+    planes_kernel(Problem problem, Planes<Format> plan, Partials<typename Format::Real> partials) {
+  constexpr int kLanes = Planes<Format>::kLanes;
+  const Geometry& shape = problem.geometry;
+  const int lane = threadIdx.x % kWarpSize;
+  const int64_t block = in_walking_order<Pass>(blockIdx.x, gridDim.x);
+  const int64_t warp = block * (kThreads / kWarpSize) + threadIdx.x / kWarpSize;
+  if (warp >= shape.channels * plan.slices) return;
+  const int64_t channel = quotient(warp, plan.slices), slice = warp - channel * plan.slices;
+  int64_t row = quotient(slice * kWarpSize + lane, plan.packs);
+  int64_t pack = slice * kWarpSize + lane - row * plan.packs;
+
+  Worker<Pass, Format, kLanes, 1> worker;
+  Pass::template load_channel<Format>(problem, channel, worker.values[0]);
+  const int64_t start = channel * shape.inner;
+  while (row < shape.outer) {
+    Site sites[Planes<Format>::kUnroll];
+    TANHEXP_UNROLL
+    for (Site& site : sites) {
+      // Packs stay on aligned addresses, so a plane's first and last may stick out of it.
+      const int overhang = static_cast<unsigned>(row * shape.width() + start + plan.phase) % kLanes;
+      const int64_t offset = pack * kLanes - overhang;
+      site = {row, start + offset, pack == 0 ? overhang : 0,
+              row < shape.outer ? lanes_before<kLanes>(shape.inner - offset) : 0};
+      row += plan.row_step;
+      pack += plan.pack_step;
+      if (pack >= plan.packs) pack -= plan.packs, ++row;
+    }
+    worker.run(problem, plan.aligned, sites);
+  }
+
+  if constexpr (Pass::kSums > 0) {
+    warp_sums<Pass::kSums>(worker.sums[0], kWarpSize);
+    TANHEXP_UNROLL
+    for (int k = 0; k < Pass::kSums; ++k) {
+      if (lane == 0) partials.of_sum(k)[warp] = worker.sums[0][k];
+    }
+  }
+}
+
+template <class Pass, class Format>
+void launch_planes(const Problem& problem, const Context& context) {
+  using Stored = typename Format::Stored;
+  using Plan = Planes<Format>;
+  constexpr int kWarps = kThreads / kWarpSize;
+  constexpr auto kKernel = planes_kernel<Pass, Format>;
+  const Geometry& shape = problem.geometry;
+
+  Plan plan;
+  // Unaligned stores cost more than unaligned loads.
+  const Operand& leader = problem.outputs[0].data ? problem.outputs[0] : problem.inputs[0];
+  plan.phase = element_index<Stored>(leader.data) % Plan::kLanes;
+  plan.aligned = alignment_of<Pass, Stored, Plan::kLanes>(problem, shape.width(), plan.phase);
+  const int max_overhang = shape.inner % Plan::kLanes == 0 ? plan.phase : Plan::kLanes - 1;
+  plan.packs = ceil_div(shape.inner + max_overhang, Plan::kLanes);
+  const int64_t capacity = int64_t{context.multiprocessors} * resident_blocks<kKernel>(kThreads) * kWarps;
+  plan.slices = slices_for<Pass>(shape.channels, ceil_div(shape.outer * plan.packs, kWarpSize), capacity,
+                                 Plan::kUnroll, TUNE_PS);
+  plan.row_step = plan.slices * kWarpSize / plan.packs;
+  plan.pack_step = plan.slices * kWarpSize % plan.packs;
+
+  const auto partials =
+      allocate_partials<Pass, typename Format::Real>(context, {1, shape.channels, plan.slices});
+  launch(kKernel, ceil_div(shape.channels * plan.slices, kWarps), kThreads, context.stream, problem, plan,
+         partials);
+  launch_totals<Pass, Format>(problem, context, partials);
+}
+
+}  // namespace tanhexp::cuda

@@ -1,0 +1,78 @@
+// Everything that the kernels need from CUDA itself. The host emulation in tests/ replaces this file.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "geometry.h"
+
+namespace tanhexp::cuda {
+
+struct Float16 {
+  static TANHEXP_INLINE float low(uint32_t pair) { return __half2float(__ushort_as_half(pair & 0xffff)); }
+  static TANHEXP_INLINE float high(uint32_t pair) { return __half2float(__ushort_as_half(pair >> 16)); }
+  static TANHEXP_INLINE uint32_t pair(float low, float high) {
+    const __half2_raw raw = __floats2half2_rn(low, high);
+    return raw.x | uint32_t{raw.y} << 16;
+  }
+};
+
+struct BFloat16 {
+  static TANHEXP_INLINE float low(uint32_t pair) { return __uint_as_float(pair << 16); }
+  static TANHEXP_INLINE float high(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
+  static TANHEXP_INLINE uint32_t pair(float low, float high) {
+    const __nv_bfloat162_raw raw = __floats2bfloat162_rn(low, high);
+    return raw.x | uint32_t{raw.y} << 16;
+  }
+};
+
+TANHEXP_INLINE float approximate_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+TANHEXP_INLINE float approximate_tanh(float x) {
+#if __CUDA_ARCH__ >= 750
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return tanhf(x);
+#endif
+}
+
+// Unlike fmin and fmax, this keeps a NaN.
+template <class Real>
+TANHEXP_INLINE Real clamp_keeping_nan(Real x, Real low, Real high) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(Real) == 4) {
+    asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;" : "+f"(x) : "f"(low), "f"(high));
+    return x;
+  }
+#endif
+  return x < low ? low : x > high ? high : x;
+}
+
+template <class Real>
+TANHEXP_INLINE Real from_lane_above(Real value, int distance) {
+  return __shfl_down_sync(0xffffffff, value, distance);
+}
+
+// The caller checks cudaGetLastError().
+template <class... Arguments>
+void launch(void (*kernel)(Arguments...), int64_t blocks, int threads, void* stream,
+            const Arguments&... arguments) {
+  kernel<<<static_cast<unsigned>(blocks), threads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
+}
+
+template <auto kKernel>
+int resident_blocks(int threads) {
+  static const int blocks = [threads] {
+    int count = 0;
+    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kKernel, threads, 0);
+    return count > 0 ? count : 1;
+  }();
+  return blocks;
+}
+
+}  // namespace tanhexp::cuda
