@@ -1,8 +1,10 @@
 """`fuse` never changes what `forward` means, however awkward that is."""
 
 import copy
+import gc
 import pickle
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -176,6 +178,20 @@ def test_hooks(twins, x, hook, part):
     fuse(twins.fused)
     twins.check(x)
     assert twins.unfused_norms(x) == 0
+
+
+@pytest.mark.parametrize("body", [simple, add_in_place_through_an_alias, use_after])
+def test_frees_the_input_without_the_garbage_collector(device, x, body):
+    model = fuse(Block().to(device, torch.float64))
+    inputs = []
+    model.conv.register_forward_hook(lambda _, args, h: inputs.append(weakref.ref(h)))
+    gc.disable()
+    try:
+        for current in (simple, body):
+            model(x, current).sum().backward()
+        assert [reference() for reference in inputs] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_threads_keep_their_own_chains(twins, x):

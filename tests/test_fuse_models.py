@@ -49,7 +49,7 @@ def test_fuses_under_autocast(device, dtype):
     plain = replace_activations(nn.Sequential(nn.Conv2d(3, 8, 1), BasicBlock(8, 8))).to(device)
     fused = fuse(copy.deepcopy(plain))
     x = torch.randn(4, 3, 6, 6, device=device).contiguous(memory_format=torch.channels_last)
-    exact = plain(x)
+    exact = copy.deepcopy(plain).double()(x.double())
     with torch.autocast(device, dtype):
         assert [unfused_norms(fused, x) for _ in range(2)] == [2, 0]
         y, expected = fused(x), plain(x)
