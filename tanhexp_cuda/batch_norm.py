@@ -55,6 +55,11 @@ def is_plain_tensor(x: Any) -> bool:
     return type(x) in (Tensor, nn.Parameter) and not torch.jit.is_tracing()
 
 
+def _is_plain_or_distributed(x: Any) -> bool:
+    # nn.BatchNorm leaves a DTensor's running statistics as they were; the fused op updates them.
+    return is_plain_tensor(x) or (isinstance(x, Tensor) and hasattr(x, "device_mesh"))
+
+
 def fits_norm_channels(x: Tensor, alpha: Tensor | float, a: Tensor | float, dim: int) -> bool:
     """Whether the channels of `alpha` and `a`, if they have any, are those of a BatchNorm."""
     return dim in (1, 1 - x.dim()) or not any(isinstance(v, Tensor) and v.numel() != 1 for v in (alpha, a))
@@ -69,14 +74,9 @@ def is_fusable_activation(module: nn.Module, x: Tensor) -> TypeGuard[Activation]
     )
 
 
-def is_fusable_residual(residual: Any, x: Tensor) -> bool:
+def is_fusable_residual(residual: Tensor, x: Tensor) -> bool:
     """Whether adding `residual` to `x` neither broadcasts nor changes the dtype."""
-    return (
-        is_plain_tensor(residual)
-        and residual.shape == x.shape
-        and residual.dtype == x.dtype
-        and residual.device == x.device
-    )
+    return residual.shape == x.shape and residual.dtype == x.dtype and residual.device == x.device
 
 
 class BatchNormTanhExp(nn.Module):
@@ -97,12 +97,14 @@ class BatchNormTanhExp(nn.Module):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         norm, activation = self.norm, self.activation
         if (
-            is_plain_tensor(x)
+            _is_plain_or_distributed(x)
             and isinstance(norm, _BatchNorm)
             and type(norm).forward is _BatchNorm.forward
             and not is_customised(norm)
             and is_fusable_activation(activation, x)
-            and (residual is None or is_fusable_residual(residual, x))
+            and (
+                residual is None or (_is_plain_or_distributed(residual) and is_fusable_residual(residual, x))
+            )
         ):
             return batch_norm_tanhexp(
                 *begin_batch(norm, x), alpha=activation.alpha, a=activation.a, residual=residual

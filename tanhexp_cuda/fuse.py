@@ -58,27 +58,45 @@ class _Fused(nn.Module):
 
 
 class _DeferringNorm(_Fused, _BatchNorm):
-    """A plain BatchNorm, which has to wait and see what its output is used for."""
+    """A norm that can wait and see what its output is used for."""
 
     @cached_property
     def _verdict(self) -> Verdict:
         return Verdict()
 
-    def forward(self, input: Tensor) -> Tensor:
-        if (
+    def _can_defer(self, x: Tensor) -> bool:
+        return (
             not torch.compiler.is_compiling()
             and self._verdict.fusable is not False
-            and _is_fusable_input(input)
-            and input.device.type in _loader.KERNEL_DEVICES
+            and _is_fusable_input(x)
+            and x.device.type in _loader.KERNEL_DEVICES
             and is_ordinary_eager()
             and not is_customised(self)
-        ):
-            return normalize(self, input, self._verdict)
-        return super().forward(input)
+        )
 
     def extra_repr(self) -> str:
         fusable = self._verdict.fusable
         return super().extra_repr() + ("" if fusable is None else f", fused={fusable}")
+
+
+class _PlainNorm(_DeferringNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return normalize(self, input, self._verdict) if self._can_defer(input) else super().forward(input)
+
+
+class _TimmNorm(_DeferringNorm):
+    """`BatchNormAct2d`, which holds its own activation, or none where a residual add follows."""
+
+    drop: nn.Module
+    act: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        if _does_nothing(self.drop):
+            if _can_join(x, self.act):
+                return _joined(self, self.act, x)
+            if _does_nothing(self.act) and self._can_defer(x):
+                return normalize(self, x, self._verdict)
+        return super().forward(x)
 
 
 class _FusedSequential(_Fused, nn.Sequential):
@@ -88,7 +106,7 @@ class _FusedSequential(_Fused, nn.Sequential):
         layers = list(self)
         while layers:
             layer = layers.pop(0)
-            is_norm = isinstance(layer, _DeferringNorm) and not is_customised(layer)
+            is_norm = isinstance(layer, _PlainNorm) and not is_customised(layer)
             if is_norm and layers and _can_join(input, layers[0]):
                 input = _joined(layer, layers.pop(0), input)
             else:
@@ -96,17 +114,8 @@ class _FusedSequential(_Fused, nn.Sequential):
         return input
 
 
-class _ActivatingNorm(_Fused, _BatchNorm):
-    """timm's `BatchNormAct2d`, which holds its own activation."""
-
-    drop: nn.Module
-    act: nn.Module
-
-    def forward(self, x: Tensor) -> Tensor:
-        no_drop = type(self.drop) is nn.Identity and not is_customised(self.drop)
-        if no_drop and _can_join(x, self.act):
-            return _joined(self, self.act, x)
-        return super().forward(x)
+def _does_nothing(module: nn.Module) -> bool:
+    return type(module) is nn.Identity and not is_customised(module)
 
 
 def _can_join(x: Any, activation: nn.Module) -> bool:
@@ -131,7 +140,7 @@ def _fused_class(original: type) -> Any:
     if issubclass(original, nn.Sequential):
         mixin = _FusedSequential
     else:
-        mixin = _DeferringNorm if original in _NORMS else _ActivatingNorm
+        mixin = _PlainNorm if original in _NORMS else _TimmNorm
     # The same name and module: torch.fx and much initialisation code know a layer by those.
     namespace = {"__module__": original.__module__, "_unfused_class": original}
     return type(original.__name__, (mixin, original), namespace)

@@ -31,8 +31,17 @@ def narrow_resnet50():
         (lambda: models.mobilenet_v3_small(width_mult=0.25), TanhExp, 23, 11),
         (lambda: timm.create_model("resnet10t"), LazyLearnableTanhExp, 11, 3),
         (lambda: timm.create_model("mobilenetv3_small_050"), LazyLearnableTanhExp, 23, 11),
+        (lambda: timm.create_model("test_byobnet"), TanhExp, 10, 4),
     ],
-    ids=["resnet50", "resnet50 per channel", "densenet", "mobilenet", "timm resnet", "timm mobilenet"],
+    ids=[
+        "resnet50",
+        "resnet50 per channel",
+        "densenet",
+        "mobilenet",
+        "timm resnet",
+        "timm mobilenet",
+        "byobnet",
+    ],
 )
 def test_finds_every_chain(device, build, activation, fused, unfused):
     x = torch.randn(4, 3, 33, 33, dtype=torch.float64).contiguous(memory_format=torch.channels_last)
