@@ -36,6 +36,7 @@ def check_batch_norm(
     weight: object,
     bias: object,
     training: bool,
+    momentum: float,
     eps: float,
     alpha: object,
     a: object,
@@ -58,6 +59,9 @@ def check_batch_norm(
     _check_coefficients(alpha, a, x, shape, 1)
     if residual is not None:
         _check_like("residual", residual, x)
+    for name, number in (("momentum", momentum), ("eps", eps)):
+        if not isinstance(number, (float, int, numbers.Real, Tensor)):
+            raise TypeError(f"{name} is a {type(number).__name__}, expected a real number")
     if eps < 0 or (training and eps == 0):
         raise ValueError(f"eps is {eps}, expected a {'positive' if training else 'non-negative'} number")
     if training and x.numel() == shape[1] != 0:

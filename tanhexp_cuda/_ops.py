@@ -110,8 +110,9 @@ def _composite_batch_norm(*args: Any) -> Tensor:
 def _composite_batch_moments(
     x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, momentum: float
 ) -> tuple[Tensor, Tensor]:
-    reference.update_statistics(x, running_mean, running_var, momentum)
-    return reference.batch_moments(x)
+    mean, var = reference.batch_moments(x)
+    reference.update_statistics(x, mean, var, running_mean, running_var, momentum)
+    return mean, var
 
 
 _TANHEXP = "x, Tensor? alpha, Tensor? a, Tensor? bias, float alpha_value, float a_value, int dim"

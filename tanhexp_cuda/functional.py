@@ -102,7 +102,7 @@ def batch_norm_tanhexp(
         return handle_torch_function(
             batch_norm_tanhexp, arguments, x, *options, alpha=alpha, a=a, residual=residual
         )
-    _checks.check_batch_norm(x, running_mean, running_var, weight, bias, training, eps, alpha, a, residual)
+    _checks.check_batch_norm(x, *options, alpha, a, residual)
     if training and _are_dtensors(arguments):
         from ._dtensor import training_as_evaluation
 

@@ -60,26 +60,36 @@ def normalized(
 ) -> Tensor:
     """`F.batch_norm` in the arithmetic type, for parameters and statistics of any dtype."""
     x = widened(x)
-    if not training or 0 in x.shape:
-        mean, var, weight, bias = (
-            t if t is None else _cast(t, x) for t in (running_mean, running_var, weight, bias)
-        )
-        return F.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
-    update_statistics(x, running_mean, running_var, momentum)
-    # Spelled out: in training, F.batch_norm's third derivative and its second in forward mode are wrong.
-    return _affine(_standardized(x, *batch_moments(x), eps)[0], weight, bias)
+    # Spelled out: F.batch_norm sums serially, drops x's strides, and has wrong higher derivatives.
+    if 0 in x.shape:
+        return _affine(x, weight, bias)
+    mean, var = batch_moments(x) if training else (running_mean, running_var)
+    assert mean is not None and var is not None
+    if training:
+        update_statistics(x, mean, var, running_mean, running_var, momentum)
+    return _affine(_standardized(x, mean, var, eps)[0], weight, bias)
 
 
 def update_statistics(
-    x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, momentum: float
+    x: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    momentum: float,
 ) -> None:
-    if running_mean is None or running_var is None:
+    """Moves the running statistics toward `mean` and `var`, which are `batch_moments(x)`."""
+    if running_mean is None or running_var is None or 0 in x.shape:
         return
-    x = widened(x.detach())
-    mean, var = _cast(running_mean, x), _cast(running_var, x)
-    F.batch_norm(x, mean, var, training=True, momentum=momentum)
-    for running, updated in ((running_mean, mean), (running_var, var)):
-        if running.dtype != x.dtype:
+    # F.batch_norm does the writing, each time from two rows that have the wanted moment exactly.
+    # Any other op would bump the version counters, and an earlier native call's backward would refuse.
+    count = x.numel() // x.shape[1]
+    mean, spread = mean.detach(), (var.detach() * count / (2 * count - 2)).sqrt()
+    new_mean, new_var = _cast(running_mean, mean), _cast(running_var, mean)
+    F.batch_norm(torch.stack((mean, mean)), new_mean, new_var.clone(), training=True, momentum=momentum)
+    F.batch_norm(torch.stack((-spread, spread)), new_mean.clone(), new_var, training=True, momentum=momentum)
+    for running, updated in ((running_mean, new_mean), (running_var, new_var)):
+        if running.dtype != mean.dtype:
             running.copy_(updated)
 
 
@@ -118,9 +128,10 @@ def batch_norm_backward(
     eps: float,
     training: bool,
 ) -> Gradients:
+    x = widened(x)  # Once, so that the parts of a second derivative cancel before they are rounded.
     if training:  # Again, so that higher derivatives see how they depend on x.
         mean, var = batch_moments(x)
-    standardized, inverse_deviation = _standardized(widened(x), mean, var, eps)
+    standardized, inverse_deviation = _standardized(x, mean, var, eps)
     z = _affine(standardized, weight, bias)
     dz, dalpha, da = _chain_rule(grad, z if residual is None else z + residual, alpha, a, 1)
     dx = dz
@@ -160,7 +171,9 @@ def _value(x: Tensor, alpha: Coefficient, a: Coefficient, dim: int, result_dtype
     if result_dtype == x.dtype:
         # Autograd takes tanh's slope as 1 - t*t, which near saturation is only good enough for the halves.
         magnitude = argument.abs()
-        t = torch.where(magnitude < 1, t, argument.sign() * (1 - 2 * torch.sigmoid(-2 * magnitude)))
+        # Two nodes, since the gradient of 2 * sigmoid would overflow at the largest x.
+        outer = 1 - (torch.sigmoid(-2 * magnitude) + torch.sigmoid(-2 * magnitude))
+        t = torch.where(magnitude < 1, t, argument.sign() * outer)
     y = torch.where((t == 0) & (x.abs() == torch.inf), 0.0, x) * t
     for parameter in (alpha, a):
         if isinstance(parameter, Tensor):
@@ -200,7 +213,12 @@ def _biased(x: Tensor, bias: Tensor | None, dim: int) -> Tensor:
 def along(values: Tensor, x: Tensor, dim: int) -> Tensor:
     """One value, or one per channel, in x's dtype and shaped to broadcast along `dim`."""
     shape = [-1] + [1] * (x.dim() - 1 - dim % x.dim()) if x.dim() else []
-    return _cast(values, x).reshape(shape)
+    values = _cast(values, x).reshape(shape)
+    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if values.requires_grad and 1 < len(shape) < x.dim() and not recorded:
+        # Autograd then sums over the batch and over the plane apart, as _summed_for does.
+        return values.expand(x.shape[-len(shape) :])
+    return values
 
 
 def _other_dims(x: Tensor, dim: int) -> list[int]:
@@ -212,4 +230,7 @@ def _summed_for(parameter: Tensor | None, terms: Tensor, dim: int) -> Tensor | N
         return None
     if parameter.numel() == 1:
         return terms.sum().reshape(parameter.shape)
-    return terms if terms.dim() == 1 else terms.sum(_other_dims(terms, dim))
+    # One dimension is summed pairwise; several at once are summed serially, which drifts.
+    for other in reversed(_other_dims(terms, dim)):
+        terms = terms.sum(other)
+    return terms

@@ -1,7 +1,5 @@
 """Fixtures that choose the device and the implementation under test."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -27,8 +25,6 @@ settings.load_profile("seeded")
 
 def require_kernels(device):
     """The reference would pass most tests, and so hide a broken build."""
-    if not any((Path(__file__).parents[1] / "csrc").glob("*.cpp")):
-        return device
     if tanhexp_cuda.backend(device) == "reference":
         pytest.fail(f"the {device} kernels did not load", pytrace=False)
     return device
@@ -56,7 +52,7 @@ def cuda(request):
 def without_kernels(device, monkeypatch):
     """Every call takes the reference, as on a machine with no compiler."""
     monkeypatch.setattr(_loader, "extension", None)
-    monkeypatch.setattr(_loader, "KERNEL_DEVICES", frozenset(), raising=False)
+    monkeypatch.setattr(_loader, "KERNEL_DEVICES", frozenset())
 
 
 @pytest.fixture(params=["kernels", "reference"])

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import mpmath
 import oracle
@@ -89,7 +90,8 @@ def allowances(x, alpha, a, rounding):
     x = x.double()
     exponent, u, _, s = oracle.parts(x, alpha, a)
     # exp's own error decides on which side of the normal range a borderline u falls.
-    du = torch.where(u < info.smallest_normal * 1.0001, u, 0)
+    # A subnormal u is known here only to its last bit.
+    du = torch.where(u < info.smallest_normal * 1.0001, u + math.ulp(0.0), 0)
     dz = du
     if rounding:
         du = du + u * info.eps * (exponent.abs() + 2)

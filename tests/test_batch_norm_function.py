@@ -179,6 +179,16 @@ def test_two_batches_before_one_backward(device):
     torch.testing.assert_close(step(batch_norm_tanhexp), step(unfused))
 
 
+def test_update_does_not_upset_an_earlier_native_call(device):
+    """F.batch_norm saves the running statistics, and checks their version in backward."""
+    x = torch.randn(4, 3, 5, device=device, requires_grad=True)
+    statistics = fresh_statistics(x)
+    loss = unfused(x, *statistics, training=True).sum()
+    expected = torch.autograd.grad(loss, x, retain_graph=True)
+    batch_norm_tanhexp(x, *statistics, training=True)
+    assert_same_bits(torch.autograd.grad(loss, x), expected)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_statistics_are_updated_without_grad(device, mode):
     x = torch.randn(4, 3, 5, device=device)

@@ -83,6 +83,13 @@ def test_returns_its_input_when_training(device):
     assert tanhexp(x, inplace=True) is x
 
 
+def test_lazily_negated_view(device):
+    x = torch.randn(3, 40, dtype=torch.complex64, device=device).conj().imag
+    expected = oracle.typed(x, 1, 0)
+    tanhexp(x, inplace=True)
+    torch.testing.assert_close(x, expected)
+
+
 def view_made_without_grad(x):
     with torch.no_grad():
         return x[1:]
