@@ -35,6 +35,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    """Parallel workers would otherwise each keep the memory of their largest test."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**29:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
     """The string "cpu", and "cuda" where there is one, with its kernels loaded."""

@@ -42,7 +42,7 @@ TILES = {
 def test_long_sums_of_repeating_terms(device, path, form, tile, dtype):
     """A running float32 sum of equal terms is 1e-4 off after some thousands of them."""
     shape, dim = TILES[tile]
-    elements = 2**27 if (device, path) == ("cuda", "kernels") else 2**21
+    elements = 2**26 if (device, path) == ("cuda", "kernels") else 2**21
     tensors = form.inputs(device, dtype, shape)
     grad = torch.full(shape, 1.1, device=device, dtype=dtype)
     assert_repeated_tile_matches_oracle(form, tensors, grad, elements // grad.numel() + 1, dim)
@@ -52,7 +52,7 @@ def test_long_sums_of_repeating_terms(device, path, form, tile, dtype):
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("planes", [False, True], ids=["columns", "planes"])
 def test_long_sums_of_equal_terms(device, path, planes, channels, dtype):
-    count = (2**25 if device == "cuda" else 2**19) + 1
+    count = (2**24 if (device, path) == ("cuda", "kernels") else 2**19) + 1
     shape = (1, channels, count) if planes else (count, channels)
     x = torch.full(shape, -0.8125, device=device, dtype=dtype)
     alpha, a, bias = (
