@@ -161,10 +161,11 @@ def test_a_bfloat16_language_model_trains_with_checkpointing_and_generates(devic
     model = llama().to(device, torch.bfloat16)
     tokens = example_for(model, device)
     scatter_coefficients(replace_activations(model, LazyLearnableTanhExp, example_inputs=tokens))
-    alpha = model.model.layers[0].mlp.act_fn.alpha
-    plain = torch.autograd.grad(model(tokens, labels=tokens).loss, alpha)[0]
+    alpha = model.model.layers[-1].mlp.act_fn.alpha
+    plain = torch.autograd.grad(model(tokens, labels=tokens, use_cache=False).loss, alpha)[0]
     model.gradient_checkpointing_enable()
     model(tokens, labels=tokens, use_cache=False).loss.backward()
     assert alpha.dtype == torch.float32
-    assert_close(alpha.grad, plain)
+    assert plain.any()
+    assert torch.equal(alpha.grad, plain)
     assert model.eval().generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (2, 14)

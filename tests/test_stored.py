@@ -19,12 +19,14 @@ RELEASES = ["0.1.0"]
 def test_stored_models_give_the_same_output_and_train(device, release):
     folder = stored.FIXTURES / release
     example = torch.load(folder / "example.pt", map_location=device)
+    # On a GPU, float32 convolutions would round to TF32.
+    x = example["input"].to(torch.float64 if device == "cuda" else torch.float32)
     for model in stored.reopen(folder):
-        model.to(device)
+        model.to(x)
         # A fused model finds its chains in the first call.
         for _ in range(2):
-            assert_close(model(example["input"]), example["output"])
-        model.train()(example["input"]).sum().backward()
+            assert_close(model(x).float(), example["output"])
+        model.train()(x).sum().backward()
         coefficients = parameter_groups(model, 0.1)[1]["params"]
         assert [bool(parameter.grad.any()) for parameter in coefficients] == [True] * 10
         for module in find(model, LearnableTanhExp):
