@@ -20,14 +20,13 @@ TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, tor
 
 def overflowing(form, device, dtype=torch.float32, shape=(4, 6, 5), seed=0):
     """`form.inputs`, with a few at which exp overflows and the typed formula's gradient is NaN."""
-    tensors = form.inputs(device, dtype, shape, seed=seed)
+    tensors = form.inputs("cpu", dtype, shape, requires_grad=False, seed=seed)
     arguments = form.arguments(tensors)
     large = 2000.0 if dtype == torch.float64 else 200.0
-    with torch.no_grad():
-        arguments["x"][0, 0, :2] = torch.tensor([large, -large])
-        if "norm" in form.op:
-            arguments["bias"][0] = large
-    return tensors
+    arguments["x"][0, 0, :2] = torch.tensor([large, -large])
+    if "norm" in form.op:
+        arguments["bias"][0] = large
+    return tuple(t.to(device).requires_grad_(i in form.differentiable) for i, t in enumerate(tensors))
 
 
 def exact(form, *tensors):
@@ -81,7 +80,7 @@ def kernels_run():
     names = set()
     with torch.autograd.profiler.profile() as profile:
         yield names
-    called = (event.name.partition("::") for event in profile.function_events)
+    called = (event.name().partition("::") for event in profile.kineto_results.events())
     names.update(name for namespace, _, name in called if namespace == "tanhexp_cuda")
 
 
@@ -132,7 +131,10 @@ class Layer(nn.Module):
             if "norm" in self.op:
                 activation.norm(x)  # For its running statistics.
             tensors = {"x": x, "up": other, "residual": other, **self.state()}
-            return exact(self.form, *(tensors[name] for name in self.form.names))
+            form = self.form
+            if "norm" in self.op and not activation.norm.training and "eval" not in self.op:
+                form = Form(self.op.replace("norm", "norm_eval"), form.parameters)
+            return exact(form, *(tensors[name] for name in form.names))
         if "inplace" in self.op:
             x = x.clone()
         if "bias" in self.op:

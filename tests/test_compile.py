@@ -1,0 +1,169 @@
+"""torch.compile: one graph for every batch size, on the kernels wherever they were chosen."""
+
+from functools import partial
+
+import pytest
+import torch
+from forms import FORMS, Form
+from harness import (
+    SAMPLE,
+    Layers,
+    assert_matches,
+    assert_on_kernels,
+    assert_right,
+    batch,
+    exact,
+    kernels_run,
+    overflowing,
+    step,
+    widened,
+    with_gradients,
+)
+from test_transforms import SHAPE, TRANSFORMS, differentiable_part
+from torch.utils.checkpoint import checkpoint
+
+import tanhexp_cuda
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def keeps_kernel(form, device):
+    """On a GPU, the simple forms are left to Inductor."""
+    return device == "cpu" or form.parameters == "per_channel" or form.op not in ("plain", "inplace", "glu")
+
+
+def assert_trains_right(compiled, model, twin, inputs):
+    y, gradients, _ = step(compiled, inputs)
+    assert_matches((y, gradients, list(model.buffers())), step(twin, widened(inputs)))
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_one_graph_serves_every_batch_size(form, device):
+    model = Layers([form], device)
+    twin, compiled = (
+        model.exact_copy(),
+        torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True),
+    )
+    assert_trains_right(compiled, model, twin, batch(device, 4))
+    with torch.compiler.set_stance("fail_on_recompile"), kernels_run() as names:
+        assert_trains_right(compiled, model, twin, batch(device, 7))
+    assert_on_kernels(names, *[form] * keeps_kernel(form, device))
+
+
+def test_inductor(device):
+    """Inductor also asserts that each op's result has the strides that its fake kernel promised."""
+    model = Layers(SAMPLE, device)
+    twin, compiled = model.exact_copy(), torch.compile(model, fullgraph=True)
+    inputs = [tensor.detach().mT.contiguous().mT.requires_grad_() for tensor in batch(device)]
+    assert_trains_right(compiled, model, twin, inputs)
+    with kernels_run() as names:
+        assert_trains_right(compiled, model, twin, inputs)
+    assert_on_kernels(names, *SAMPLE)
+
+
+def test_inductor_keeps_the_reference_safe(device, without_kernels):
+    """Its simplifications must neither bring the NaN back nor hide an overflow from GradScaler."""
+    model = Layers([Form("inplace", "learned"), Form("norm_residual", "per_channel")], device)
+    twin, compiled = model.exact_copy(), torch.compile(model, fullgraph=True)
+    assert_trains_right(compiled, model, twin, batch(device))
+
+    y = compiled(*batch(device))
+    incoming = torch.zeros_like(y)
+    incoming[0, :, 0, 0] = torch.inf  # Where the function is saturated.
+    y.backward(incoming)
+    assert not any(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form.op == "bias_inplace"], ids=str)
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+def test_in_place_overwrites_the_callers_tensor(form, training, device):
+    @partial(torch.compile, backend="aot_eager", fullgraph=True)
+    def overwrite(x, arguments):
+        return tanhexp_cuda.tanhexp(x, inplace=True, **arguments)
+
+    def call(*tensors):
+        arguments = form.arguments(tensors)
+        x = arguments.pop("x").clone()
+        assert overwrite(x, arguments) is x
+        return x
+
+    inputs = overflowing(form, device)
+    with torch.set_grad_enabled(training):
+        call(*inputs)
+        with kernels_run() as names:
+            assert_matches(call(*inputs), exact(form, *inputs))
+    assert {name.removesuffix("_") for name in names} == {"tanhexp"}
+    if training:
+        assert_right(call, form, inputs)
+
+
+def test_a_new_number_for_alpha_is_not_mistaken_for_the_old(device):
+    form = Form("bias", "fixed")
+    x, bias = overflowing(form, device)
+    compiled = torch.compile(tanhexp_cuda.tanhexp, backend="aot_eager", fullgraph=True, dynamic=True)
+    for alpha, a in ((0.5, 0.25), (1.0, 0.0), (-2.0, 0.25), (2, 1)):
+        expected = exact(Form("bias", "learned"), x, bias, x.new_tensor([alpha]), x.new_tensor([a]))
+        assert_matches(compiled(x, alpha, a, bias=bias), expected)
+
+
+def test_inference_mode(device):
+    model, inputs = Layers(SAMPLE, device).eval(), batch(device)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    with torch.inference_mode():
+        assert_matches(compiled(*inputs), model.exact_copy()(*widened(inputs)))
+
+
+def test_autocast(device):
+    """A bfloat16 input beside float32 parameters and a float32 second operand."""
+    model = Layers([form for form in SAMPLE if form.op != "glu_packed"], device)
+    twin, compiled = model.exact_copy(), torch.compile(model, backend="aot_eager", fullgraph=True)
+    inputs = batch(device, dtype=torch.bfloat16)[0], batch(device)[1]
+    with torch.autocast(device, torch.bfloat16):
+        y, gradients, buffers = step(compiled, inputs)
+    assert_matches((y, gradients, buffers), step(twin, widened(inputs)), torch.bfloat16)
+
+
+def test_checkpointing_inside_the_graph(device):
+    model = Layers(SAMPLE, device)
+    twin = model.exact_copy()
+    function = torch.compile(
+        lambda *xs: checkpoint(model, *xs, use_reentrant=False), backend="aot_eager", fullgraph=True
+    )
+    inputs = batch(device)
+    actual = with_gradients(function, inputs, model.parameters())
+    assert_matches(actual, step(twin, widened(inputs))[:2])
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        (name, Form(op, "per_channel", -1 if "glu" in op else 1))
+        for name, ops in {
+            "grad": ["bias_inplace", "norm_residual"],
+            "jvp": ["bias", "glu"],
+            "vmap": ["inplace", "norm"],
+            "vmap_of_grad": ["glu_packed"],
+            "jacrev": ["norm_eval"],
+            "hessian": ["plain"],
+            "forward_mode": ["bias_inplace", "glu", "norm"],
+        }.items()
+        for op in ops
+    ],
+    ids=str,
+)
+def test_transform_inside_the_graph(name, form, device):
+    inputs = [tensor.detach() for tensor in overflowing(form, device, torch.float64, SHAPE)]
+    ours, theirs = (differentiable_part(f, form, inputs) for f in (form, partial(exact, form)))
+    compiled = torch.compile(TRANSFORMS[name], backend="aot_eager", fullgraph=True)
+    assert_matches(compiled(*ours), TRANSFORMS[name](*theirs))
+
+
+def test_cuda_graphs(cuda):
+    model = Layers([Form("bias", "per_channel"), Form("norm_eval_residual", "per_channel")], cuda)
+    twin, compiled = model.exact_copy(), torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    for seed in range(4):  # Warm-up, capture and replays.
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_trains_right(compiled, model, twin, batch(cuda, seed=seed))

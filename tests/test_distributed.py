@@ -1,0 +1,231 @@
+"""DDP, FSDP2 and DTensor on two gloo ranks over loopback, against one process.
+
+Starting the ranks takes longer than any scenario, so one launch runs them all.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from forms import ACTIVATIONS, FORMS, Form
+from harness import (
+    SAMPLE,
+    Layers,
+    assert_matches,
+    assert_on_kernels,
+    batch,
+    exact,
+    kernels_run,
+    overflowing,
+    step,
+    weights_for,
+    widened,
+    with_gradients,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import tanhexp_cuda
+from tanhexp_cuda import _loader
+
+RANKS = 2
+UNEVEN = (5, 3, 3)
+
+
+def whole(tensors):
+    return [t.full_tensor() if isinstance(t, DTensor) else t for t in tensors]
+
+
+def assert_data_parallel(model, twin, dtype=torch.float32):
+    """Each rank has its own batch, and ends with the mean of the gradients."""
+    batches = [batch("cpu", dtype=dtype, seed=rank) for rank in range(RANKS)]
+    expected = [step(twin, widened(inputs)) for inputs in batches]
+    mean = [
+        sum(values) / RANKS for values in zip(*(gradients[2:] for _, gradients, _ in expected), strict=True)
+    ]
+    with kernels_run() as names:
+        y = model(*batches[dist.get_rank()])
+        y.backward(weights_for(y))
+    assert y.dtype == dtype
+    assert_matches(y, expected[dist.get_rank()][0])
+    assert_matches(whole(p.grad for p in model.parameters()), mean, dtype)
+    return names
+
+
+def ddp(mesh):
+    model = Layers(FORMS, "cpu")
+    twin, model = model.exact_copy(), DistributedDataParallel(model)
+    for _ in range(2):  # DDP rebuilds its buckets after the first step.
+        model.zero_grad()
+        assert_on_kernels(assert_data_parallel(model, twin), *FORMS)
+
+
+def fsdp(mesh):
+    model = Layers(FORMS, "cpu")
+    twin = model.exact_copy()
+    for module in (*model.layers[::2], model):
+        fully_shard(module, mesh=mesh)
+    assert_on_kernels(assert_data_parallel(model, twin), *FORMS)
+
+
+def fsdp_with_a_bfloat16_policy(mesh):
+    model = Layers(FORMS, "cpu")
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    twin = model.exact_copy()
+    fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    assert_on_kernels(assert_data_parallel(model, twin, torch.bfloat16), *FORMS)
+
+
+def fsdp_with_a_bfloat16_model(mesh):
+    """alpha and a stay float32, and FSDP wants one dtype in a group, so they get groups of their own.
+
+    Such a group cannot overwrite its input, or lend its parameters to a call outside it.
+    """
+    model = Layers(
+        [form for form in FORMS if "bias" not in form.op and "inplace" not in form.op], "cpu"
+    ).bfloat16()
+    twin = model.exact_copy()
+    for module in model.modules():
+        if isinstance(module, tanhexp_cuda.LearnableTanhExp | tanhexp_cuda.TanhExpGLU):
+            fully_shard(module, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    assert_data_parallel(model, twin, torch.bfloat16)
+    learned = [p for name, p in model.named_parameters() if name.endswith((".alpha", ".a"))]
+    assert {p.dtype for p in learned} == {p.grad.dtype for p in learned} == {torch.float32}
+
+
+def spread(tensor, mesh, placement):
+    if placement.is_partial():
+        share = 0.25 + 0.5 * dist.get_rank()
+        result = DTensor.from_local(tensor.detach() * share, mesh, [placement])
+    else:
+        result = distribute_tensor(tensor.detach().clone(), mesh, [placement], src_data_rank=None)
+    return result.detach().requires_grad_(tensor.requires_grad)
+
+
+def spread_inputs(form, inputs, mesh, activations, parameters):
+    placements = (activations if name in ACTIVATIONS else parameters for name in form.names)
+    return [spread(tensor, mesh, p) for tensor, p in zip(inputs, placements, strict=True)]
+
+
+def layouts(form):
+    """Pairs of placements, for the full-size tensors and for the parameters."""
+    channel = form.dim % len(UNEVEN)
+    return [(Shard(0), Replicate()), (Shard(channel), Shard(0)), (Shard(channel), Replicate())]
+
+
+def assert_sharded_form(form, mesh, activations, parameters, function=None, shape=UNEVEN):
+    print(form, activations, parameters)
+    inputs = overflowing(form, "cpu", shape=shape)
+    sharded = spread_inputs(form, inputs, mesh, activations, parameters)
+    y = (function or form)(*sharded)
+    leaves = [sharded[i] for i in form.differentiable]
+    gradients = torch.autograd.grad(y, leaves, spread(weights_for(y.full_tensor()), mesh, Shard(0)))
+    assert_matches(whole((y, *gradients)), with_gradients(partial(exact, form), inputs))
+    return y
+
+
+def dtensor_shards_reach_the_kernels(mesh):
+    for form in FORMS:
+        with kernels_run() as names:
+            for activations, parameters in layouts(form):
+                y = assert_sharded_form(form, mesh, activations, parameters)
+                assert y.placements == (activations,) or form.op == "glu_packed"
+        assert_on_kernels(names, form)
+
+
+def dtensor_in_other_layouts(mesh):
+    for form in SAMPLE:
+        assert_sharded_form(form, mesh, Partial(), Replicate())
+        assert_sharded_form(form, mesh, Replicate(), Shard(0))
+        assert_sharded_form(form, mesh, Shard(1 if "glu" in form.op else 2), Replicate())
+        # One rank gets nothing.
+        assert_sharded_form(form, mesh, Shard(0), Replicate(), shape=(1, 3, 4))
+        assert_sharded_form(form, mesh, Shard(1), Shard(0), shape=(3, 1, 4))
+
+
+def dtensor_second_derivatives(mesh):
+    def second(function, inputs, form):
+        leaves = [inputs[i] for i in form.differentiable]
+        first = torch.autograd.grad(function(*inputs).sin().sum(), leaves, create_graph=True)
+        return whole(torch.autograd.grad(sum(g.square().sum() for g in first), leaves))
+
+    for form in SAMPLE:
+        inputs = overflowing(form, "cpu", torch.float64, (4, 2, 2))
+        for layout in layouts(form)[:2]:
+            print(form, layout)
+            actual = second(form, spread_inputs(form, inputs, mesh, *layout), form)
+            assert_matches(actual, second(partial(exact, form), inputs, form))
+
+
+def dtensor_modules_keep_their_running_statistics(mesh):
+    for placement in (Shard(0), Shard(1)):
+        model = Layers(SAMPLE, "cpu")
+        twin, model, inputs = model.exact_copy(), distribute_module(model, mesh), batch("cpu", size=5)
+        y = model(*(spread(tensor, mesh, placement) for tensor in inputs))
+        assert_matches(whole((y, *model.buffers())), (twin(*widened(inputs)), *twin.buffers()))
+
+
+def dtensor_under_compile(mesh):
+    for form in (Form("bias_inplace", "learned"), Form("norm_residual", "per_channel")):
+        for layout in layouts(form)[:2]:
+            torch.compiler.reset()
+            compiled = torch.compile(form.__call__, backend="aot_eager", fullgraph=True)
+            assert_sharded_form(form, mesh, *layout, compiled, (4, 6, 5))
+            with kernels_run() as names:
+                assert_sharded_form(form, mesh, *layout, compiled, (4, 6, 5))
+            assert_on_kernels(names, form)
+
+
+def dtensor_without_kernels(mesh):
+    _loader.extension, _loader.KERNEL_DEVICES = None, frozenset()
+    for form in SAMPLE:
+        for layout in layouts(form)[:2]:
+            assert_sharded_form(form, mesh, *layout)
+
+
+SCENARIOS = [
+    ddp,
+    fsdp,
+    fsdp_with_a_bfloat16_policy,
+    fsdp_with_a_bfloat16_model,
+    dtensor_under_compile,  # First, so that the compiler is the one to meet the first DTensor.
+    dtensor_shards_reach_the_kernels,
+    dtensor_in_other_layouts,
+    dtensor_second_derivatives,
+    dtensor_modules_keep_their_running_statistics,
+    dtensor_without_kernels,  # Last, since it takes them away.
+]
+
+
+def run_rank(rank, store, scenarios):
+    os.environ["GLOO_SOCKET_IFNAME"] = next(
+        name for _, name in socket.if_nameindex() if name in ("lo", "lo0")
+    )
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", store.as_uri(), timedelta(minutes=5), RANKS, rank)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for scenario in scenarios:
+        scenario(mesh)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_two_ranks_match_one_process(tmp_path):
+    torch.multiprocessing.spawn(run_rank, (tmp_path / "store", SCENARIOS), RANKS)
+
+
+def test_importing_the_package_leaves_dtensor_unimported():
+    """It would add seconds to every import."""
+    code = "import sys, tanhexp_cuda; assert 'torch.distributed.tensor' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[1])

@@ -1,0 +1,147 @@
+"""torch.export, ONNX, jit.trace and fx: the saved files hold standard ops and load without the package."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from forms import FORMS, Form
+from harness import (
+    SAMPLE,
+    Layers,
+    assert_matches,
+    assert_on_kernels,
+    assert_right,
+    batch,
+    kernels_run,
+    overflowing,
+    step,
+    widened,
+)
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
+)
+
+LOAD_WITHOUT_THE_PACKAGE = """
+import sys, torch
+sys.modules["tanhexp_cuda"] = None
+inputs, traced, exported, outputs = sys.argv[1:]
+models = torch.jit.load(traced), torch.export.load(exported).module()
+torch.save([model(*torch.load(inputs)) for model in models], outputs)
+"""
+TRACE = """
+import torch, tanhexp_cuda
+torch.jit.trace(tanhexp_cuda.LearnableTanhExp(3), torch.ones(2, 3))
+"""
+
+
+def exported(model, inputs, strict=False):
+    size = {0: torch.export.Dim.DYNAMIC}
+    return torch.export.export(model, inputs, dynamic_shapes=(size, size), strict=strict)
+
+
+def traced(model, inputs):
+    return torch.jit.trace(model, inputs, check_trace=False)
+
+
+def assert_trains_like(captured, twin, device):
+    """On another batch size than the example's. A capture may reorder the state, and drop unused buffers."""
+    inputs = batch(device, size=7, seed=1)
+    actual, expected = results_by_name(captured, inputs), results_by_name(twin, widened(inputs))
+    assert all(name.endswith("num_batches_tracked") for name in expected.keys() - actual.keys())
+    assert_matches(actual, {name: expected[name] for name in actual})
+
+
+def results_by_name(model, inputs):
+    y, gradients, buffers = step(model, inputs)
+    names = ["y", "x", "other", *dict(model.named_parameters()), *dict(model.named_buffers())]
+    return dict(zip(names, [y, *gradients, *buffers], strict=True))
+
+
+@pytest.mark.parametrize("strict", [False, True], ids=["non_strict", "strict"])
+def test_export(strict, device):
+    model = Layers(SAMPLE, device)
+    twin = model.exact_copy()
+    program = exported(model, batch(device), strict)
+    assert {node.target.namespace for node in program.graph.nodes if hasattr(node.target, "namespace")} == {
+        "aten"
+    }
+    assert_trains_like(program.module(), twin, device)
+
+
+def test_a_lowered_export_still_updates_the_running_statistics(device):
+    model = Layers([Form("norm_residual", "learned")], device)
+    twin = model.exact_copy()
+    lowered = exported(model, batch(device)).run_decompositions().module()
+    inputs = batch(device, size=7, seed=1)
+    with torch.no_grad():
+        assert_matches(lowered(*inputs), twin(*widened(inputs)))
+    buffers = dict(lowered.named_buffers())
+    assert_matches([buffers[name] for name, _ in twin.named_buffers()], list(twin.buffers()))
+
+
+def test_jit_trace(device, path):
+    model = Layers(FORMS, device)
+    script = traced(model, batch(device))
+    assert {node.kind().partition("::")[0] for node in script.inlined_graph.nodes()} == {"aten", "prim"}
+    assert "PythonOp" not in str(script.inlined_graph)
+    with torch.jit.optimized_execution(False):
+        assert_trains_like(script, model.exact_copy(), device)
+
+
+def test_jit_trace_gives_no_warning():
+    """In a new process, since pytest replaces the warning filters."""
+    command = [sys.executable, "-c", TRACE]
+    run = subprocess.run(command, check=True, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    assert "TracerWarning" not in run.stderr
+
+
+def test_files_load_without_the_package(device, tmp_path):
+    model, inputs = Layers(SAMPLE, device).eval(), batch(device)
+    files = [tmp_path / name for name in ("inputs.pt", "traced.pt", "exported.pt2", "outputs.pt")]
+    torch.save(inputs, files[0])
+    traced(model, inputs).save(files[1])
+    torch.export.save(exported(model, inputs), files[2])
+    subprocess.run([sys.executable, "-c", LOAD_WITHOUT_THE_PACKAGE, *files], check=True, cwd=tmp_path)
+    assert_matches(torch.load(files[3]), [model.exact_copy()(*widened(inputs))] * 2)
+
+
+@pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
+def test_onnx(dynamo, device, tmp_path):
+    model = Layers(SAMPLE if dynamo else FORMS, device).eval()
+    names, file = ["x", "other"], tmp_path / "model.onnx"
+    if dynamo:
+        options = {"dynamic_shapes": [{0: torch.export.Dim.DYNAMIC}] * 2, "verbose": False}
+    else:
+        options = {"dynamic_axes": {name: {0: "batch"} for name in names}}
+    torch.onnx.export(model, batch(device), file, input_names=names, dynamo=dynamo, **options)
+    onnx.checker.check_model(file, full_check=True)
+    assert {node.domain for node in onnx.load(file).graph.node} == {""}
+
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    inputs = batch(device, size=7, seed=1)
+    (y,) = session.run(None, {name: t.numpy(force=True) for name, t in zip(names, inputs, strict=True)})
+    assert_matches(torch.from_numpy(y), model.exact_copy()(*widened(inputs)))
+
+
+def test_symbolic_trace_keeps_the_kernels(device):
+    model = Layers(FORMS, device)
+    twin, graph_module = model.exact_copy(), torch.fx.symbolic_trace(model)
+    with kernels_run() as names:
+        assert_trains_like(graph_module, twin, device)
+    assert_on_kernels(names, *(form for form in FORMS if "norm" not in form.op))
+
+
+@pytest.mark.parametrize("form", SAMPLE, ids=str)
+def test_symbolic_trace_records_one_call(form, device):
+    graph = torch.fx.Graph()
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    y = form(*(torch.fx.Proxy(graph.placeholder(name), tracer) for name in form.names))
+    graph.output(y.node)
+    (call,) = (node for node in graph.nodes if node.op == "call_function")
+    assert call.target.__module__ == "tanhexp_cuda.functional"
+    assert_right(torch.fx.GraphModule({}, graph), form, overflowing(form, device))
