@@ -31,8 +31,8 @@ def kernels(rows: pd.DataFrame, axes: Axes) -> None:
 
 def sweep(rows: pd.DataFrame, axes: Axes) -> None:
     whole = tables.whole_calls(tables.speedups(rows))
-    axes.scatter(whole.elements, whole.best, s=14, label="best peer")
-    axes.scatter(whole.elements, whole.floor, s=14, marker="x", label="floor")
+    axes.scatter(whole.elements, whole.best, s=14, label=tables.best_peer_name(whole))
+    axes.scatter(whole.elements, whole.floor, s=14, marker="x", label="the floor")
     axes.axhline(1, color="black", linewidth=1)
     axes.set(xscale="log", yscale="log", xlabel="elements", ylabel="peer's time / ours")
     axes.yaxis.set_major_formatter("{x:g}")

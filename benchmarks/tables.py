@@ -28,6 +28,12 @@ def whole_calls(ratios: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([whole, ratios[~ratios.case.isin(whole.case)]])
 
 
+def best_peer_name(ratios: pd.DataFrame) -> str:
+    """What `best` stands for: the formula is not the best peer if its compiled form was left out."""
+    both = ratios.compiled.notna() & (ratios.formula.notna() | ratios.traced)
+    return "the best peer" if both.all() else "the formula"
+
+
 def kernels(rows: pd.DataFrame) -> str:
     ratios = speedups(rows)
     whole = whole_calls(ratios)
@@ -58,7 +64,7 @@ def calls(rows: pd.DataFrame) -> str:
 def sweep(rows: pd.DataFrame) -> str:
     whole = whole_calls(speedups(rows))
     # A small call's distance from the floor says nothing about its kernel.
-    rankings = {"the floor": (whole[whole.elements > SMALL], "floor"), "the best peer": (whole, "best")}
+    rankings = {"the floor": (whole[whole.elements > SMALL], "floor"), best_peer_name(whole): (whole, "best")}
     parts = []
     for title, (cases, column) in rankings.items():
         worst = cases.dropna(subset=column).nsmallest(_WORST_SHOWN, column)
@@ -92,14 +98,15 @@ def _targets(whole: pd.DataFrame) -> pd.DataFrame:
     medium = cpu & whole.elements.between(2**16, 2**22) & whole.dtype.isin(["float32", "bfloat16"])
     single = medium & plain & (whole.dtype == "float32")
     fixed = whole.form == "fixed"
+    best = best_peer_name(whole)
     typed = whole.compiled.where(whole.traced, whole.formula)
     at_least = [
         ("any case: speed over the formula", typed, "1"),
         ("dense, 16M up: share of floor", whole.floor[large & whole.dense & ~norm], "0.95, 0.85"),
         ("the same, BatchNorm", whole.floor[large & whole.dense & norm], "0.85, 0.75"),
         ("the same, not dense", whole.floor[large & ~whole.dense], ""),
-        ("64K to 4M, plain: speed over best peer", whole.best[medium & plain], "3"),
-        ("64K to 4M, fused: speed over best peer", whole.best[medium & ~plain], "2"),
+        (f"64K to 4M, plain: speed over {best}", whole.best[medium & plain], "3"),
+        (f"64K to 4M, fused: speed over {best}", whole.best[medium & ~plain], "2"),
         ("64K to 4M, float32 fixed: speed over GELU", whole.gelu[single & fixed], "1"),
         ("64K to 4M, float32 learned: speed over GELU", whole.gelu[single & ~fixed], "1"),
         ("1M up: speed over one thread", whole.one_thread[whole.elements >= 1e6], "1.8"),
