@@ -1,7 +1,7 @@
 // What can be fused around the formula: y = f(argument(x, ...)) * factor.
 //
 // A fusion reads kInputs full-size tensors (x first) and kValues numbers per channel. In backward
-// it turns dz, the gradient of f's argument, into one gradient per input and kSums per-channel sums.
+// it turns dz, the gradient of f's argument, into kGradients full-size gradients and kSums per-channel sums.
 #pragma once
 
 #include <cmath>
@@ -11,7 +11,7 @@
 namespace tanhexp {
 
 struct Plain {
-  static constexpr int kInputs = 1, kValues = 0, kSums = 0;
+  static constexpr int kInputs = 1, kGradients = 1, kValues = 0, kSums = 0;
 
   template <class Real>
   static TANHEXP_INLINE void load_channel(const Problem&, int64_t, Real*) {}
@@ -58,7 +58,7 @@ struct Bias : Plain {
 
 // f(gate) * up.
 struct Gate : Plain {
-  static constexpr int kInputs = 2;
+  static constexpr int kInputs = 2, kGradients = 2;
 
   template <class V>
   static TANHEXP_INLINE V scaled(const V& y, const V* in) {
@@ -73,11 +73,11 @@ struct Gate : Plain {
   }
 };
 
-// f((x - mean) * scale + bias + residual). Sums dbias and dweight. Its dx is for fixed statistics;
-// with the batch's own, NormInputGradient takes a second pass.
+// f((x - mean) * scale + bias + residual). Writes dx and dz, and sums dbias and dweight.
+// That dx is for fixed statistics; with the batch's own, NormDx takes a second pass.
 template <bool kResidual>
 struct Norm : Plain {
-  static constexpr int kInputs = 1 + kResidual, kValues = 3, kSums = 2;
+  static constexpr int kInputs = 1 + kResidual, kGradients = 2, kValues = 3, kSums = 2;
   enum Value { kMean, kScale, kBias };
 
   template <class Real>
@@ -109,7 +109,7 @@ struct Norm : Plain {
   static TANHEXP_INLINE void backward(const V&, const V&, const V& dz, const V* in, const V* values, V* out,
                                       V* sums) {
     out[0] = dz * values[kScale];
-    if constexpr (kResidual) out[1] = dz;
+    out[1] = dz;
     sums[0] = sums[0] + dz;
     sums[1] = Math::fma(dz, in[0] - values[kMean], sums[1]);
   }

@@ -46,7 +46,7 @@ struct ChannelValue {
 };
 
 enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64 };
-enum class Stage { kForward, kBackward, kLearningBackward, kNormInputGradient, kMoments };
+enum class Stage { kForward, kBackward, kLearningBackward, kNormDxFromGrad, kNormDxFromDz, kMoments };
 enum class Fusion { kNone, kBias, kGate, kNorm, kNormResidual };
 
 // One pass over memory. passes.h says what each stage reads, writes and sums.

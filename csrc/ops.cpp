@@ -4,6 +4,7 @@
 #include <ATen/OpMathType.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
 #include "layout.h"
@@ -23,7 +24,13 @@ void require_gradient(const Tensor& grad, const Tensor& y, Wanted wanted, size_t
   require(valid_full_size(grad, y) && wanted.size() == tensor_count);
 }
 
-Tensor empty_like_if(bool wanted, const Tensor& x) { return wanted ? at::empty_like(x) : Tensor(); }
+// at::empty_like, less one trip through the dispatcher.
+Tensor allocate_like(const Tensor& x) {
+  return x.is_non_overlapping_and_dense() ? at::empty_strided(x.sizes(), x.strides(), x.options())
+                                          : at::empty_like(x);
+}
+
+Tensor allocate_like_if(bool wanted, const Tensor& x) { return wanted ? allocate_like(x) : Tensor(); }
 
 Gradients defined_only(std::initializer_list<Tensor> gradients) {
   Gradients defined;
@@ -117,7 +124,7 @@ Call tanhexp_call(const Tensor& x, const OptionalTensor& alpha, const OptionalTe
 Tensor tanhexp_forward(const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
                        const OptionalTensor& bias, double alpha_value, double a_value, int64_t dim) {
   Call call = tanhexp_call(x, alpha, a, bias, alpha_value, a_value, dim);
-  Tensor y = at::empty_like(x);
+  Tensor y = allocate_like(x);
   call.run(Stage::kForward, x, y);
   return y;
 }
@@ -136,7 +143,7 @@ Gradients tanhexp_backward(const Tensor& grad, const Tensor& x, const OptionalTe
                            double a_value, int64_t dim, Wanted wanted) {
   Call call = tanhexp_call(x, alpha, a, bias, alpha_value, a_value, dim);
   require_gradient(grad, x, wanted, 4);
-  const Tensor dx = empty_like_if(wanted[0], x);
+  const Tensor dx = allocate_like_if(wanted[0], x);
   const Tensor dbias = call.channels.total(wanted[3] && present(bias), call.problem.totals[0]);
   const auto [dalpha, da] = call.run_backward(wanted, present(bias), {x, grad}, dx);
   return defined_only({dx, dalpha, da, as_gradient_of(bias, dbias)});
@@ -161,7 +168,7 @@ Halves gate_and_up(const Tensor& gate, const OptionalTensor& alpha, const Option
 Tensor glu_forward(const Tensor& gate, const OptionalTensor& alpha, const OptionalTensor& a,
                    const OptionalTensor& up, double alpha_value, double a_value) {
   const Halves in = gate_and_up(gate, alpha, a, up);
-  Tensor y = at::empty_like(in[0]);
+  Tensor y = allocate_like(in[0]);
   Call(Fusion::kGate, in[0], -1, alpha, a, alpha_value, a_value).run(Stage::kForward, in, y);
   return y;
 }
@@ -171,7 +178,8 @@ Gradients glu_backward(const Tensor& grad, const Tensor& gate, const OptionalTen
                        Wanted wanted) {
   const Halves in = gate_and_up(gate, alpha, a, up);
   require_gradient(grad, in[0], wanted, 4);
-  const Tensor dgate = empty_like_if(wanted[0], gate), dup = empty_like_if(wanted[3] && present(up), gate);
+  const Tensor dgate = allocate_like_if(wanted[0], gate),
+               dup = allocate_like_if(wanted[3] && present(up), gate);
   Call call(Fusion::kGate, in[0], -1, alpha, a, alpha_value, a_value);
   const auto [dalpha, da] =
       call.run_backward(wanted, 0, {in[0], in[1], grad}, present(up) ? Halves{dgate, dup} : halves(dgate));
@@ -221,7 +229,7 @@ Tensor batch_norm_forward(const Tensor& x, const OptionalTensor& alpha, const Op
                           const OptionalTensor& residual, const Tensor& mean, const Tensor& var,
                           double alpha_value, double a_value, double eps, bool /*training*/) {
   Call call = batch_norm_call(x, alpha, a, weight, bias, residual, mean, var, alpha_value, a_value, eps);
-  Tensor y = at::empty_like(x);
+  Tensor y = allocate_like(x);
   if (present(residual)) {
     call.run(Stage::kForward, {x, *residual}, y);
   } else {
@@ -239,20 +247,22 @@ Gradients batch_norm_backward(const Tensor& grad, const Tensor& x, const Optiona
   require_gradient(grad, x, wanted, 8);
   const bool two_passes = training && wanted[0];
   const bool wants_weight = wanted[3] && present(weight), wants_bias = wanted[4] && present(bias);
-  const Tensor dx = empty_like_if(wanted[0], x), dresidual = empty_like_if(wanted[5] && present(residual), x);
+  const Tensor dx = allocate_like_if(wanted[0], x),
+               dresidual = allocate_like_if(wanted[5] && present(residual), x);
   const Tensor dbias = call.channels.total(wants_bias || two_passes, call.problem.totals[0]);
   const Tensor dweight = call.channels.total(wants_weight || two_passes, call.problem.totals[1]);
 
-  // With a residual the second pass reads dz back; if nobody wants dz, it waits in dx.
-  const Tensor& dz = dresidual.defined() || !two_passes ? dresidual : dx;
-  const Tensor first_dx = two_passes ? Tensor() : dx;
-  const auto [dalpha, da] = present(residual)
-                                ? call.run_backward(wanted, 2, {x, *residual, grad}, {first_dx, dz})
-                                : call.run_backward(wanted, 2, {x, grad}, first_dx);
+  // The second pass reads dz back where that is cheaper than computing it again: it spares a read of
+  // the residual, and on the CPU arithmetic costs more than memory. If nobody wants dz, it waits in dx.
+  const bool reads_dz = two_passes && (present(residual) || x.is_cpu());
+  const Tensor& dz = reads_dz && !dresidual.defined() ? dx : dresidual;
+  const std::array outputs{two_passes ? Tensor() : dx, dz};
+  const auto [dalpha, da] = present(residual) ? call.run_backward(wanted, 2, {x, *residual, grad}, outputs)
+                                              : call.run_backward(wanted, 2, {x, grad}, outputs);
   if (two_passes) {
     call.problem.dbias = call.channels.value(dbias, 0);
     call.problem.dweight = call.channels.value(dweight, 0);
-    call.run(Stage::kNormInputGradient, {x, present(residual) ? dz : grad}, dx);
+    call.run(reads_dz ? Stage::kNormDxFromDz : Stage::kNormDxFromGrad, {x, reads_dz ? dz : grad}, dx);
   }
   return defined_only({dx, dalpha, da, wants_weight ? as_gradient_of(weight, dweight) : Tensor(),
                        wants_bias ? as_gradient_of(bias, dbias) : Tensor(), dresidual});

@@ -4,8 +4,8 @@
 // kSums per-channel sums:
 //   load_channel  fills the values of one channel
 //   apply         does one lane
-//   padding       is an input that adds nothing to the sums, given the first value, for lanes with no data
 //   finish        turns one channel's complete sums into its totals
+// Lanes with no data must add nothing to the sums: they get 0, or with kPadsWithValue the first value.
 // Format names the Stored type and the Real type of the arithmetic, and widens one to the other.
 #pragma once
 
@@ -19,6 +19,7 @@ namespace tanhexp {
 template <class Fused>
 struct Activation {
   static constexpr int kValues = 2 + Fused::kValues;
+  static constexpr bool kPadsWithValue = false;
 
   template <class Format, class Real>
   static TANHEXP_INLINE void load_channel(const Problem& problem, int64_t channel, Real* values) {
@@ -28,11 +29,6 @@ struct Activation {
     values[0] = problem.alpha.at<Real>(channel);
     values[1] = a < kLowestA ? kLowestA : a;
     Fused::load_channel(problem, channel, values + 2);
-  }
-
-  template <class Real>
-  static TANHEXP_INLINE Real padding(Real) {
-    return 0;
   }
 };
 
@@ -48,11 +44,11 @@ struct Forward : Activation<Fused> {
   }
 };
 
-// Reads the fusion's inputs and then the incoming gradient, writes a gradient for each input.
+// Reads the fusion's inputs and then the incoming gradient, writes the fusion's gradients.
 // Sums the fusion's, then dalpha and da if it learns.
 template <class Fused, bool kLearns>
 struct Backward : Activation<Fused> {
-  static constexpr int kInputs = Fused::kInputs + 1, kOutputs = Fused::kInputs;
+  static constexpr int kInputs = Fused::kInputs + 1, kOutputs = Fused::kGradients;
   static constexpr int kSums = Fused::kSums + 2 * kLearns;
 
   template <class Math, class V>
@@ -74,10 +70,10 @@ struct Backward : Activation<Fused> {
   }
 };
 
-// BatchNorm's dx in training, once dbias and dweight are known. Reads x and the incoming gradient;
-// with a residual, x and dz, which the first pass wrote as the residual's gradient.
-template <bool kResidual>
-struct NormInputGradient : Activation<Norm<false>> {
+// BatchNorm's dx in training, once dbias and dweight are known. Reads x and either dz, if the first
+// pass wrote it, or the incoming gradient.
+template <bool kReadsDz>
+struct NormDx : Activation<Norm<false>> {
   using Fused = Norm<false>;
   static constexpr int kOffset = Activation::kValues, kSlope = kOffset + 1;
   static constexpr int kInputs = 2, kOutputs = 1, kValues = kSlope + 1, kSums = 0;
@@ -95,7 +91,7 @@ struct NormInputGradient : Activation<Norm<false>> {
   static TANHEXP_INLINE void apply(const V* in, const V* values, V* out, V*) {
     const V* norm = values + 2;
     V dz = in[1];
-    if constexpr (!kResidual) {
+    if constexpr (!kReadsDz) {
       dz = derivatives<Math>(Fused::argument<Math>(in, norm), values[0], values[1]).df_dx * dz;
     }
     const V through_statistics = Math::fma(in[0] - norm[Fused::kMean], values[kSlope], values[kOffset]);
@@ -108,6 +104,7 @@ struct NormInputGradient : Activation<Norm<false>> {
 // median of three samples from across the batch, which an outlier cannot move.
 struct Moments {
   static constexpr int kInputs = 1, kOutputs = 0, kValues = 1, kSums = 2;
+  static constexpr bool kPadsWithValue = true;
 
   template <class Format>
   static TANHEXP_INLINE typename Format::Real sample(const Problem& problem, int64_t channel, int row_64ths,
@@ -125,11 +122,6 @@ struct Moments {
     const Real third = sample<Format>(problem, channel, 55, 35);
     const Real low = first < second ? first : second, high = first < second ? second : first;
     values[0] = third < low ? low : third > high ? high : third;
-  }
-
-  template <class Real>
-  static TANHEXP_INLINE Real padding(Real pivot) {
-    return pivot;
   }
 
   template <class Math, class V>
@@ -179,10 +171,8 @@ void visit_stage(Stage stage, const Visitor& visitor) {
 template <class Visitor>
 void visit_pass(const Problem& problem, const Visitor& visitor) {
   if (problem.stage == Stage::kMoments) return visitor(Moments{});
-  if (problem.stage == Stage::kNormInputGradient) {
-    if (problem.fusion == Fusion::kNormResidual) return visitor(NormInputGradient<true>{});
-    return visitor(NormInputGradient<false>{});
-  }
+  if (problem.stage == Stage::kNormDxFromGrad) return visitor(NormDx<false>{});
+  if (problem.stage == Stage::kNormDxFromDz) return visitor(NormDx<true>{});
   switch (problem.fusion) {
     case Fusion::kNone:
       return visit_stage<Plain>(problem.stage, visitor);

@@ -181,7 +181,7 @@ def _run_compilers(
         "build_directory": str(folder),
         "with_cuda": target.cuda,
         "extra_include_paths": [str(folder / "csrc")],
-        "extra_cflags": target.cxx_flags + _toolchain.openmp_flags(compiler),
+        "extra_cflags": target.cxx_flags + _toolchain.compiler_specific_flags(compiler),
         "extra_cuda_cflags": target.nvcc_flags,
         "extra_ldflags": ["-L."],
     }

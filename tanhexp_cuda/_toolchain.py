@@ -72,12 +72,15 @@ def ninja_folder() -> str | None:
     return ninja.BIN_DIR
 
 
-def openmp_flags(compiler: str) -> list[str]:
+def compiler_specific_flags(compiler: str) -> list[str]:
     """Flags for compiling only: left unlinked, the OpenMP calls bind to the runtime that torch loaded."""
     if sys.platform == "darwin":
         return ["-Xpreprocessor", "-fopenmp"]
     # On Linux that runtime is GNU's, which clang cannot target, and two runtimes disagree on thread numbers.
-    return [] if "clang" in _output(compiler, "--version") else ["-fopenmp"]
+    if "clang" in _output(compiler, "--version"):
+        return []
+    # Unless it schedules before allocating registers, GCC spills the interleaved vectors.
+    return ["-fopenmp", "-fschedule-insns", "-fsched-pressure"]
 
 
 def find_cuda_toolkit() -> Path:

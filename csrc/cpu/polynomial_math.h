@@ -16,6 +16,7 @@ struct ExpConstants<float> {
   static constexpr float kLowest = -88.0f, kHighest = 88.37f;
   static constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   static constexpr float kExpm1[] = {0.00139262508f, 0.00836323288f, 0.0416665542f, 0.166665767f, 0.5f};
+  static constexpr float kCoarseExpm1[] = {0.0417922373f, 0.167420495f, 0.5f};
 };
 
 template <>
@@ -35,7 +36,8 @@ struct ExpConstants<double> {
                                       0.5};
 };
 
-template <class Real>
+// kCoarse gives about 3e-5, which a result rounded to half precision cannot show.
+template <class Real, bool kCoarse>
 class PolynomialMath {
   using V = Lanes<Real>;
   using Vector = typename V::Vector;
@@ -56,7 +58,7 @@ class PolynomialMath {
   }
 
   static TANHEXP_INLINE V exp(const V& exponent) {
-    const auto [power, q] = split_exp</*kExactReduction=*/true>(exponent);
+    const auto [power, q] = split_exp</*kExactReduction=*/!kCoarse>(exponent);
     return fma(power, q, power);
   }
 
@@ -88,6 +90,14 @@ class PolynomialMath {
                   exponent);
   }
 
+  template <int kTerms>
+  static TANHEXP_INLINE V horner(const Real (&coefficients)[kTerms], const V& r) {
+    V sum = coefficients[0];
+    TANHEXP_UNROLL
+    for (int i = 1; i < kTerms; ++i) sum = fma(sum, r, coefficients[i]);
+    return sum;
+  }
+
   // exp(v) = power * (1 + q), with power = 2^n.
   template <bool kExactReduction>
   static TANHEXP_INLINE Split split_exp(const V& v) {
@@ -99,10 +109,12 @@ class PolynomialMath {
     const V rounded = fma(v, Real(M_LOG2E), kRounder), n = rounded - kRounder;
     const V r = kExactReduction ? fma(n, -Constants::kLn2Low, fma(n, -Constants::kLn2High, v))
                                 : fma(n, Real(-M_LN2), v);
-    V polynomial = Constants::kExpm1[0];
-    TANHEXP_UNROLL
-    for (size_t i = 1; i < std::size(Constants::kExpm1); ++i)
-      polynomial = fma(polynomial, r, Constants::kExpm1[i]);
+    V polynomial;
+    if constexpr (kCoarse) {
+      polynomial = horner(Constants::kCoarseExpm1, r);
+    } else {
+      polynomial = horner(Constants::kExpm1, r);
+    }
     const auto to_exponent_field = [](const Vector& bits) {
       return at::vec::cast<Real>(at::vec::cast<Integer>(bits) << at::vec::Vectorized<Integer>(kMantissaBits));
     };

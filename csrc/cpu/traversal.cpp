@@ -1,7 +1,6 @@
 // Runs a pass on the CPU: threads take tasks, and feed each tile to the pass's inner loop, directly
-// or, for halves and ragged ends, through a buffer.
+// or, for ragged ends and short spaced rows, through a buffer.
 
-#include <ATen/OpMathType.h>
 #include <ATen/Parallel.h>
 
 #include "cpu/strips.h"
@@ -12,43 +11,38 @@ namespace tanhexp {
 namespace cpu {
 namespace {
 
-template <class T>
-struct Format {
-  using Stored = T;
-  using Real = at::opmath_type<T>;
-  static Real widen(T value) { return value; }
-};
-
 // A pass with its type erased, so that the traversal is compiled once for each dtype.
-template <class Real>
+template <class Format>
 struct ErasedPass {
-  int inputs, outputs, values, sums;
-  void (*run_tile)(Tile<Real>);
-  void (*load_channels)(const Problem&, int64_t first, int64_t count, Buffer<Real>* values);
-  Real (*padding)(Real);
-  void (*store_totals)(const Problem&, int64_t channel, double* sums);
-};
+  using Real = typename Format::Real;
 
-template <class Format, class Pass, class Real = typename Format::Real>
-ErasedPass<Real> erase(Pass) {
-  const auto load_channels = [](const Problem& problem, int64_t first, int64_t count, Buffer<Real>* values) {
-    const Problem local = problem;  // The stores below cannot alias a copy.
+  template <class Pass>
+  static void load_channels_of(const Problem problem, int64_t first, int64_t count,
+                               typename Format::Slots* values) {
     for (int64_t c = 0; c < count; ++c) {
       Real loaded[Pass::kValues];
-      Pass::template load_channel<Format>(local, first + c, loaded);
+      Pass::template load_channel<Format>(problem, first + c, loaded);
       for (int k = 0; k < Pass::kValues; ++k) values[k][c] = loaded[k];
     }
-  };
-  ErasedPass<Real> erased{Pass::kInputs,
-                          Pass::kOutputs,
-                          Pass::kValues,
-                          Pass::kSums,
-                          run_tile<Pass, Real>,
-                          load_channels,
-                          Pass::template padding<Real>};
-  if constexpr (Pass::kSums > 0) erased.store_totals = store_totals<Pass, Format>;
-  return erased;
-}
+  }
+
+  explicit ErasedPass(const Problem& problem) {
+    visit_pass(problem, [this](auto pass) {
+      using Pass = decltype(pass);
+      inputs = Pass::kInputs, outputs = Pass::kOutputs, values = Pass::kValues, sums = Pass::kSums;
+      run_tile = cpu::run_tile<Pass, Format>;
+      load_channels = load_channels_of<Pass>;
+      pads_with_value = Pass::kPadsWithValue;
+      if constexpr (Pass::kSums > 0) store_totals = tanhexp::store_totals<Pass, Format>;
+    });
+  }
+
+  int inputs, outputs, values, sums;
+  void (*run_tile)(Tile<Format>);
+  void (*load_channels)(Problem, int64_t first, int64_t count, typename Format::Slots* values);
+  bool pads_with_value;
+  void (*store_totals)(const Problem&, int64_t channel, double* sums) = nullptr;
+};
 
 // Subnormal numbers take a slow microcode path on many x86 CPUs, and the left tail is full of them.
 class FlushSubnormals {
@@ -63,23 +57,21 @@ class FlushSubnormals {
 #endif
 };
 
-template <class From, class To>
-void copy_rows(const From* from, int64_t from_pitch, To* to, int64_t to_pitch, int64_t rows, int64_t width) {
-  if (from_pitch == width && to_pitch == width) width *= std::exchange(rows, 1);
-  for (int64_t row = 0; row < rows; ++row, from += from_pitch, to += to_pitch) {
-    if constexpr (std::is_same_v<From, To>) {
-      std::copy_n(from, width, to);
-    } else {
-      at::vec::convert(from, to, width);
-    }
-  }
+template <class T>
+void copy_rows(const T* from, int64_t from_pitch, T* to, int64_t to_pitch, const Region& region) {
+  if (from_pitch == to_pitch) return void(std::copy_n(from, region.rows * region.width, to));
+  for (int64_t row = 0; row < region.rows; ++row)
+    std::copy_n(from + row * from_pitch, region.width, to + row * to_pitch);
 }
 
 // One thread's buffers, and its walk over one slice of a strip.
-template <class Stored, class Real = at::opmath_type<Stored>>
+template <class Format>
 class Walker {
+  using Stored = typename Format::Stored;
+  using Real = typename Format::Real;
+
  public:
-  Walker(const Problem& problem, const ErasedPass<Real>& pass, const Strips& strips)
+  Walker(const Problem& problem, const ErasedPass<Format>& pass, const Strips& strips)
       : problem_(problem), pass_(pass), strips_(strips) {}
 
   // Returns kMaxSums sums for each of the strip's channels.
@@ -91,11 +83,13 @@ class Walker {
     if (pass_.sums > 0) std::fill_n(totals_, channels_ * kMaxSums, 0.0);
     clear_sums();
 
-    const int64_t tiles_per_fold = strips_.planes ? kMaxTerms * kStep / kTileSize<Real> : kMaxTerms;
+    const int64_t tiles_per_fold = strips_.planes ? kMaxTerms * kStep / Format::kTileSize : kMaxTerms;
     const int64_t end = strips_.tiles * (slice + 1) / strips_.slices;
-    for (int64_t tile = strips_.tiles * slice / strips_.slices; tile < end;) {
+    int64_t tile = strips_.tiles * slice / strips_.slices;
+    next_ = strips_.region(strip, tile);
+    while (tile < end) {
       for (const int64_t stop = std::min(end, tile + tiles_per_fold); tile < stop; ++tile) {
-        run(strips_.region(strip, tile));
+        run(std::exchange(next_, strips_.region(strip, std::min(tile + 1, end - 1))));
       }
       fold_sums();
       if (tile < end) clear_sums();
@@ -104,8 +98,7 @@ class Walker {
   }
 
  private:
-  static constexpr int64_t kStep = Lanes<Real>::kSize;
-  static constexpr bool kNeedsConversion = !std::is_same_v<Stored, Real>;
+  static constexpr int64_t kStep = Format::kStep;
   // A float32 sum of this many equal terms is still within 4e-6.
   static constexpr int64_t kMaxTerms = 256;
 
@@ -155,7 +148,7 @@ class Walker {
   void run(const Region& region) {
     const int64_t count = region.rows * region.width, whole = count - count % kStep;
     const auto contiguous = [&](const Operand& operand) { return is_contiguous(operand, region); };
-    if (kNeedsConversion || whole == 0 || whole == count ||
+    if (whole == 0 || whole == count ||
         !std::all_of(problem_.inputs, problem_.inputs + pass_.inputs, contiguous) ||
         !std::all_of(problem_.outputs, problem_.outputs + pass_.outputs, contiguous)) {
       return run_part(region, 0);
@@ -166,55 +159,55 @@ class Walker {
 
   void run_part(const Region& region, int64_t begin) {
     const int64_t count = region.rows * region.width;
-    Tile<Real> tile{{}, {}, values_, sums_, begin, strips_.planes ? 0 : -1, count};
-    const auto direct = [&](const Operand& operand) {
-      const bool usable =
-          !kNeedsConversion && operand.data && count % kStep == 0 && is_contiguous(operand, region);
-      return usable ? reinterpret_cast<Real*>(address(operand, region)) : nullptr;
-    };
+    Tile<Format> tile{{}, {}, {}, values_, sums_, begin, strips_.planes ? 0 : -1, count};
+    const auto direct = [&](const Operand& t) { return count % kStep == 0 && is_contiguous(t, region); };
     for (int k = 0; k < pass_.inputs; ++k) {
       const Operand& input = problem_.inputs[k];
-      if ((tile.in[k] = direct(input))) continue;
-      tile.in[k] = in_[k];
-      copy_rows(address(input, region), input.pitch, in_[k], region.width, region.rows, region.width);
-      pad(in_[k], tile);
+      tile.in[k] = direct(input) ? address(input, region) : buffered(input, region, begin, in_[k]);
+      tile.next[k] = address(input, next_);
     }
     for (int k = 0; k < pass_.outputs; ++k) {
-      if (!(tile.out[k] = direct(problem_.outputs[k]))) tile.out[k] = out_[k];
+      const Operand& output = problem_.outputs[k];
+      if (output.data) tile.out[k] = direct(output) ? address(output, region) : out_[k];
+      tile.next[pass_.inputs + k] = output.data ? address(output, next_) : tile.next[0];
     }
     pass_.run_tile(tile);
     for (int k = 0; k < pass_.outputs; ++k) {
       const Operand& output = problem_.outputs[k];
-      if (!output.data || tile.out[k] != out_[k]) continue;
-      copy_rows(out_[k], region.width, address(output, region), output.pitch, region.rows, region.width);
+      if (tile.out[k] == out_[k])
+        copy_rows(out_[k], region.width, address(output, region), output.pitch, region);
     }
   }
 
-  void pad(Real* input, const Tile<Real>& tile) const {
-    const int64_t last_step = tile.count - tile.count % kStep;
-    const Real* values = values_[0] + ((tile.begin + last_step) & tile.slot_mask);
-    for (int64_t i = tile.count; i % kStep != 0; ++i) input[i] = pass_.padding(values[i - last_step]);
+  const Stored* buffered(const Operand& input, const Region& region, int64_t begin, Stored* buffer) const {
+    copy_rows(address(input, region), input.pitch, buffer, region.width, region);
+    for (int64_t i = region.rows * region.width; i % kStep != 0; ++i) {
+      buffer[i] = pass_.pads_with_value ? Stored(values_[0][strips_.planes ? 0 : begin + i]) : Stored(0);
+    }
+    return buffer;
   }
 
   const Problem& problem_;
-  const ErasedPass<Real>& pass_;
+  const ErasedPass<Format>& pass_;
   const Strips& strips_;
   int64_t channels_, repeats_, slots_;
-  alignas(64) Buffer<Real> in_[kMaxInputs], out_[kMaxOutputs], values_[kMaxValues], sums_[kMaxSums];
-  double totals_[kTileSize<Real> * kMaxSums];
+  Region next_;
+  alignas(64) typename Format::template Buffer<Stored> in_[kMaxInputs], out_[kMaxOutputs];
+  alignas(64) typename Format::Slots values_[kMaxValues], sums_[kMaxSums];
+  double totals_[Format::kTileSize * kMaxSums];
 };
 
-template <class Stored, class Real = at::opmath_type<Stored>>
+template <class Stored>
 void traverse(const Problem& problem) {
-  ErasedPass<Real> pass;
-  visit_pass(problem, [&](auto typed) { pass = erase<Format<Stored>>(typed); });
-  const Strips strips(problem.geometry, kTileSize<Real>, Lanes<Real>::kSize, at::get_num_threads());
+  using Format = cpu::Format<Stored>;
+  const ErasedPass<Format> pass(problem);
+  const Strips strips(problem.geometry, Format::kTileSize, Format::kStep, at::get_num_threads());
   const int64_t tasks = strips.count * strips.slices, slice_size = problem.geometry.channels * kMaxSums;
   std::vector<double> partials(pass.sums > 0 && strips.slices > 1 ? strips.slices * slice_size : 0);
 
   at::parallel_for(0, tasks, ceil_div(tasks, strips.threads), [&](int64_t begin, int64_t end) {
     [[maybe_unused]] const FlushSubnormals flush;
-    Walker<Stored> walker(problem, pass, strips);
+    Walker<Format> walker(problem, pass, strips);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t strip = task % strips.count, slice = task / strips.count;
       const int64_t first = strips.first_channel(strip), channels = strips.channels_in(strip);

@@ -71,7 +71,10 @@ __global__ void __launch_bounds__(kThreads, TUNE_CB)
         site = {row * plan.joined, column, 0, i >= plan.rows ? 0 : row == plan.rows - 1 ? last_lanes : lanes};
         i += step;
       }
-      worker.run(problem, plan.aligned, sites);
+      worker.run(problem, plan.aligned, sites,
+                 i + (Columns<Format>::kUnroll - 1) * step < plan.rows
+                     ? (Pass::kSums ? -1 : 1) * step * Columns<Format>::kUnroll * plan.width
+                     : 0);
     }
   }
 

@@ -25,10 +25,22 @@ struct Worker {
 
   // All loads are issued before the first is used, to keep enough bytes in flight.
   template <int kPacks>
-  TANHEXP_INLINE void run(const Problem& problem, Alignment aligned, const Site (&sites)[kPacks]) {
+  TANHEXP_INLINE void run(const Problem& problem, Alignment aligned, const Site (&sites)[kPacks],
+                          int64_t ahead = 0) {
     Packed in[kPacks][Pass::kInputs];
     TANHEXP_UNROLL
     for (int p = 0; p < kPacks; ++p) load(problem, aligned.inputs, sites[p], in[p]);
+#ifdef TUNE_PF
+    if (ahead) {
+      TANHEXP_UNROLL
+      for (int p = 0; p < kPacks; ++p) {
+        TANHEXP_UNROLL
+        for (int k = 0; k < Pass::kInputs; ++k)
+          asm volatile(
+              "prefetch.global.L2 [%0];" ::"l"(Packed::address(problem.inputs[k], sites[p]) + ahead));
+      }
+    }
+#endif
     TANHEXP_UNROLL
     for (int p = 0; p < kPacks; ++p) {
       if (sites[p].begin >= sites[p].end) continue;
@@ -48,7 +60,7 @@ struct Worker {
     } else if (site.begin < site.end) {
       Real padding[kLanes];
       TANHEXP_UNROLL
-      for (int i = 0; i < kLanes; ++i) padding[i] = Pass::padding(values[i % kSlots][0]);
+      for (int i = 0; i < kLanes; ++i) padding[i] = Pass::kPadsWithValue ? values[i % kSlots][0] : 0;
       TANHEXP_UNROLL
       for (int k = 0; k < Pass::kInputs; ++k) {
         in[k].load_lanes(Packed::address(problem.inputs[k], site), site, Packed::rounded(padding));

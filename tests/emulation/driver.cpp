@@ -67,11 +67,12 @@ void check(Stage stage, Fusion fusion, Geometry shape, int64_t gap, int in_offse
         outputs = {z * t * up};
       } else if (stage == Stage::kMoments) {
         terms = {x / n, x * x / n};
-      } else if (stage == Stage::kNormInputGradient) {
-        outputs = {scale * ((residual ? second : dz) - (of(p.dbias) + xhat * of(p.dweight)) / n)};
+      } else if (stage == Stage::kNormDxFromGrad || stage == Stage::kNormDxFromDz) {
+        outputs = {scale * ((stage == Stage::kNormDxFromDz ? second : dz) -
+                            (of(p.dbias) + xhat * of(p.dweight)) / n)};
       } else {
         outputs = {norm ? dz * scale : dz, gated ? g * z * t : dz}, terms = {dz, dz * xhat};
-        outputs.resize(1 + (gated || residual)), terms.resize(norm ? 2 : fusion == Fusion::kBias);
+        outputs.resize(1 + (gated || norm)), terms.resize(norm ? 2 : fusion == Fusion::kBias);
         if (stage == Stage::kLearningBackward)
           terms.insert(terms.end(), {g * up * z * z * u * s, g * up * z * s});
       }
@@ -93,8 +94,8 @@ int main(int, char** argv) {
   };
   for (Fusion fusion : {Fusion::kNone, Fusion::kBias, Fusion::kGate, Fusion::kNorm, Fusion::kNormResidual}) {
     for (Stage stage : {Stage::kForward, Stage::kBackward, Stage::kLearningBackward}) run(stage, fusion);
-    if (fusion >= Fusion::kNorm) run(Stage::kNormInputGradient, fusion);
   }
-  run(Stage::kMoments, Fusion::kNorm);
+  for (Stage stage : {Stage::kNormDxFromGrad, Stage::kNormDxFromDz, Stage::kMoments})
+    run(stage, Fusion::kNorm);
   std::puts("ok");
 }
