@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import filelock
 import torch
 
 from . import _toolchain
@@ -95,6 +94,8 @@ def _cache_folder(target: Target) -> Path:
 
 def _build_once(target: Target, binary: Path, compiler: str, toolkit: Path | None) -> None:
     """Of the processes that arrive together, one compiles and the others take its result."""
+    import filelock  # Here, because it takes longer to import than the rest of this package.
+
     # A failure is remembered by its log, or every rank and data loader worker would wait for it again.
     tools = [Path(compiler).resolve(), *([toolkit / "bin" / "nvcc"] if toolkit else [])]
     settings = [os.environ.get(name) for name in ("CXX", "CC", "PYTORCH_NVCC", "NVCC_APPEND_FLAGS")]

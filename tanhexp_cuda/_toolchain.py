@@ -100,7 +100,8 @@ def find_cuda_toolkit() -> Path:
     found = "".join(f" ({nvcc} is {state})" for nvcc, state in rejected.items())
     cure = f"Set CUDA_HOME to a CUDA {major} toolkit"
     if int(major) >= 13:  # NVIDIA's earlier wheels hold no nvcc.
-        cure += f', or run `pip install "cuda-toolkit[nvcc,cccl]=={torch.version.cuda}.*"` (the [cuda] extra)'
+        wheels = f"cuda-toolkit[nvcc,nvvm,crt,cccl]=={torch.version.cuda}.*"
+        cure += f', or run `pip install "{wheels}"` (the [cuda] extra)'
     raise KernelsUnavailable(f"no nvcc for torch's CUDA {torch.version.cuda} was found{found}. {cure}.")
 
 

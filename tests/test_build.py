@@ -195,9 +195,9 @@ def test_first_import_compiles_and_later_ones_do_not_until_torch_changes(
 
 def test_ranks_that_import_together_after_a_killed_build_compile_once(checkout, tmp_path):
     started = tmp_path / "started"
-    compiler = script(
-        tmp_path / "c++", f'case "$*" in *.cpp*) touch {started}; sleep 60;; esac; exec c++ "$@"'
-    )
+    # ninja gives each compiler its own process group, so this one outlives the kill until it is released.
+    hang = f"touch {started}; for _ in $(seq 600); do [ -e {started} ] && sleep 0.1; done; exit 1"
+    compiler = script(tmp_path / "c++", f'case "$*" in *.cpp*) {hang};; esac; exec c++ "$@"')
     victim = checkout.start(
         "import tanhexp_cuda", env=os.environ | {"CXX": str(compiler)}, start_new_session=True
     )
@@ -216,6 +216,7 @@ def test_ranks_that_import_together_after_a_killed_build_compile_once(checkout, 
         "print(json.dumps([t.extension.answer, t.extension.has_cuda, torch.cuda.is_initialized()]))"
     )
     outputs = [rank.communicate(timeout=300) for rank in [checkout.start(code) for _ in range(2)]]
+    started.unlink()
     for output, errors in outputs:
         assert json.loads(output) == [42, "cuda" in _loader.KERNEL_DEVICES, False], errors
     assert sum(errors.count("tanhexp_cuda: compiling") for _, errors in outputs) == 1
@@ -292,7 +293,7 @@ def test_the_toolkit_is_found_behind_a_wrapper_and_must_match_torch(tmp_path, mo
     with pytest.raises(_toolchain.KernelsUnavailable) as raised:
         _toolchain.find_cuda_toolkit()
     assert f"{stale} is release 98.0" in str(raised.value)
-    assert 'pip install "cuda-toolkit[nvcc,cccl]==99.1.*"' in str(raised.value)
+    assert 'pip install "cuda-toolkit[nvcc,nvvm,crt,cccl]==99.1.*"' in str(raised.value)
 
     monkeypatch.setenv("PATH", str(fake_nvcc(tmp_path / "wrapper", "99.0", tmp_path / "real").parent))
     assert _toolchain.find_cuda_toolkit() == tmp_path / "real"
