@@ -52,8 +52,8 @@ class Target:
 
     @property
     def cxx_flags(self) -> list[str]:
-        # No contraction: the vector body and the scalar tail of a loop must round alike.
-        flags = ["-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"]
+        # No contraction, so that the rounding is that of the source, whatever the compiler.
+        flags = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
         flags += _toolchain.INSTRUCTION_SET_FLAGS[self.instruction_set].split()
         return [*flags, "-DTANHEXP_WITH_CUDA"] if self.cuda else flags
 

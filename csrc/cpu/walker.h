@@ -1,0 +1,156 @@
+// One thread's walk over a slice of a strip. It feeds each tile to the pass's inner loop, directly
+// or, for ragged ends and short spaced rows, through a buffer.
+#pragma once
+
+#include <utility>
+
+#include "cpu/erased_pass.h"
+#include "cpu/strips.h"
+
+namespace tanhexp::cpu {
+
+template <class T>
+void copy_rows(const T* from, int64_t from_pitch, T* to, int64_t to_pitch, const Region& region) {
+  if (from_pitch == to_pitch) return void(std::copy_n(from, region.rows * region.width, to));
+  for (int64_t row = 0; row < region.rows; ++row)
+    std::copy_n(from + row * from_pitch, region.width, to + row * to_pitch);
+}
+
+template <class Format>
+class Walker {
+  using Stored = typename Format::Stored;
+  using Real = typename Format::Real;
+
+ public:
+  Walker(const Problem& problem, const ErasedPass<Format>& pass, const Strips& strips)
+      : problem_(problem), pass_(pass), strips_(strips) {}
+
+  // Returns each of the pass's sums in turn, for all of the strip's channels.
+  double* walk(int64_t strip, int64_t slice) {
+    channels_ = strips_.channels_in(strip);
+    repeats_ = strips_.planes ? kStep : problem_.geometry.inner;
+    slots_ = strips_.rows_per_tile * channels_ * repeats_;
+    lay_out_values(strips_.first_channel(strip));
+    std::fill_n(totals_, pass_.sums * channels_, 0.0);
+    clear_sums();
+
+    const int64_t tiles_per_fold = strips_.planes ? kMaxTerms * kStep / Format::kTileSize : kMaxTerms;
+    const int64_t end = strips_.tiles * (slice + 1) / strips_.slices;
+    int64_t tile = strips_.tiles * slice / strips_.slices;
+    next_ = strips_.region(strip, tile);
+    while (tile < end) {
+      for (const int64_t stop = std::min(end, tile + tiles_per_fold); tile < stop; ++tile) {
+        run(std::exchange(next_, strips_.region(strip, std::min(tile + 1, end - 1))));
+      }
+      fold_sums();
+      if (tile < end) clear_sums();
+    }
+    return totals_;
+  }
+
+ private:
+  static constexpr int64_t kStep = Format::kStep;
+  // A float32 sum of this many equal terms is still within 4e-6.
+  static constexpr int64_t kMaxTerms = 256;
+
+  static int64_t whole_steps(int64_t count) { return ceil_div(count, kStep) * kStep; }
+
+  void lay_out_values(int64_t first_channel) {
+    pass_.load_channels(problem_, first_channel, channels_, values_);
+    const int64_t width = channels_ * repeats_;
+    for (int k = 0; k < pass_.values; ++k) {
+      Real* values = values_[k];
+      for (int64_t c = channels_ - 1; repeats_ > 1 && c >= 0; --c) {
+        std::fill_n(values + c * repeats_, repeats_, Real(values[c]));
+      }
+      for (int64_t done = width; done < slots_; done *= 2) {
+        std::copy_n(values, std::min(done, slots_ - done), values + done);
+      }
+      std::fill(values + slots_, values + whole_steps(slots_), Real(0));
+    }
+  }
+
+  void clear_sums() {
+    for (int k = 0; k < pass_.sums; ++k) std::fill_n(sums_[k], whole_steps(slots_), Real(0));
+  }
+
+  void fold_sums() {
+    for (int k = 0; k < pass_.sums; ++k) {
+      double* totals = totals_ + k * channels_;
+      for (const Real* row = sums_[k]; row < sums_[k] + slots_; row += channels_ * repeats_) {
+        if (repeats_ == 1) {
+          for (int64_t c = 0; c < channels_; ++c) totals[c] += row[c];
+          continue;
+        }
+        for (int64_t c = 0; c < channels_; ++c) {
+          double sum = 0;
+#pragma omp simd reduction(+ : sum)
+          for (int64_t i = 0; i < repeats_; ++i) sum += row[c * repeats_ + i];
+          totals[c] += sum;
+        }
+      }
+    }
+  }
+
+  static bool is_contiguous(const Operand& operand, const Region& region) {
+    return !operand.data || region.rows == 1 || operand.pitch == region.width;
+  }
+
+  static Stored* address(const Operand& operand, const Region& region) {
+    return static_cast<Stored*>(operand.data) + region.row * operand.pitch + region.column;
+  }
+
+  // The whole steps of a contiguous region need no buffer; only what is left over does.
+  void run(const Region& region) {
+    const int64_t count = region.rows * region.width, whole = count - count % kStep;
+    const auto contiguous = [&](const Operand& operand) { return is_contiguous(operand, region); };
+    if (whole == 0 || whole == count ||
+        !std::all_of(problem_.inputs, problem_.inputs + pass_.inputs, contiguous) ||
+        !std::all_of(problem_.outputs, problem_.outputs + pass_.outputs, contiguous)) {
+      return run_part(region, 0);
+    }
+    run_part({region.row, region.column, 1, whole}, 0);
+    run_part({region.row, region.column + whole, 1, count - whole}, whole);
+  }
+
+  void run_part(const Region& region, int64_t begin) {
+    const int64_t count = region.rows * region.width;
+    Tile<Format> tile{{}, {}, {}, values_, sums_, begin, strips_.planes ? 0 : -1, count};
+    const auto direct = [&](const Operand& t) { return count % kStep == 0 && is_contiguous(t, region); };
+    for (int k = 0; k < pass_.inputs; ++k) {
+      const Operand& input = problem_.inputs[k];
+      tile.in[k] = direct(input) ? address(input, region) : buffered(input, region, begin, in_[k]);
+      tile.next[k] = address(input, next_);
+    }
+    for (int k = 0; k < pass_.outputs; ++k) {
+      const Operand& output = problem_.outputs[k];
+      if (output.data) tile.out[k] = direct(output) ? address(output, region) : out_[k];
+      tile.next[pass_.inputs + k] = output.data ? address(output, next_) : tile.next[0];
+    }
+    pass_.run_tile(tile);
+    for (int k = 0; k < pass_.outputs; ++k) {
+      const Operand& output = problem_.outputs[k];
+      if (tile.out[k] == out_[k])
+        copy_rows(out_[k], region.width, address(output, region), output.pitch, region);
+    }
+  }
+
+  const Stored* buffered(const Operand& input, const Region& region, int64_t begin, Stored* buffer) const {
+    copy_rows(address(input, region), input.pitch, buffer, region.width, region);
+    for (int64_t i = region.rows * region.width; i % kStep != 0; ++i) {
+      buffer[i] = pass_.pads_with_value ? Stored(values_[0][strips_.planes ? 0 : begin + i]) : Stored(0);
+    }
+    return buffer;
+  }
+
+  const Problem& problem_;
+  const ErasedPass<Format>& pass_;
+  const Strips& strips_;
+  int64_t channels_, repeats_, slots_;
+  Region next_;
+  alignas(64) typename Format::template Buffer<Stored> in_[kMaxInputs], out_[kMaxOutputs];
+  alignas(64) typename Format::Slots values_[kMaxValues], sums_[kMaxSums];
+  double totals_[Format::kTileSize * kMaxSums];
+};
+
+}  // namespace tanhexp::cpu
