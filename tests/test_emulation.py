@@ -27,7 +27,8 @@ SHAPES = {
     "odd planes with gaps": (2, 3, 1025, 5, 2, 0, 2),
     "channels last": (300, 16, 1, 0, 0, 0, 1),
     "three channels": (1001, 3, 1, 0, 0, 0, 1),
-    "small planes": (33, 5, 49, 0, 0, 0, 2),
+    "small planes, a batch of two": (2, 70, 25, 0, 0, 0, 1),
+    "small planes": (67, 5, 49, 0, 0, 0, 2),
     "one wide row": (1, 1031, 1, 0, 0, 0, 1),
     "columns with gaps": (70, 58, 1, 58, 1, 1, 1),
 }

@@ -14,7 +14,7 @@
 #define TUNE_CU 32
 #endif
 #ifndef TUNE_CB
-#define TUNE_CB 1
+#define TUNE_CB 2
 #endif
 #ifndef TUNE_CS
 #define TUNE_CS 16
@@ -68,7 +68,11 @@ __global__ void __launch_bounds__(kThreads, TUNE_CB)
       TANHEXP_UNROLL
       for (Site& site : sites) {
         const int64_t row = in_walking_order<Pass>(i, plan.rows);
-        site = {row * plan.joined, column, 0, i >= plan.rows ? 0 : row == plan.rows - 1 ? last_lanes : lanes};
+        site = {row * plan.joined, column, 0,
+                i >= plan.rows         ? 0
+                : kTidy                ? kLanes
+                : row == plan.rows - 1 ? last_lanes
+                                       : lanes};
         i += step;
       }
       worker.run(problem, plan.aligned, sites,
@@ -104,7 +108,7 @@ int64_t rows_to_join(const Problem& problem, int lanes) {
   const auto dense = [&](const Operand& operand) { return !operand.data || operand.pitch == width; };
   const bool all_dense = std::all_of(problem.inputs, problem.inputs + Pass::kInputs, dense) &&
                          std::all_of(problem.outputs, problem.outputs + Pass::kOutputs, dense);
-  return all_dense && problem.geometry.outer >= 8 * rows ? rows : 1;
+  return all_dense && problem.geometry.outer >= 16 * rows ? rows : 1;
 }
 
 template <class Pass, class Format>

@@ -12,7 +12,7 @@ inline bool suits_planes(const Geometry& shape) {
 #ifdef TUNE_PLANES
   if (getenv("PLANES")) return shape.channels == 1 || shape.inner >= atoi(getenv("PLANES"));
 #endif
-  return shape.channels == 1 || shape.inner >= 1024 || (shape.inner >= 32 && shape.outer < 32);
+  return shape.channels == 1 || shape.inner >= 1024 || (shape.inner >= 8 && shape.outer < 16);
 }
 
 template <class Format>

@@ -1,5 +1,5 @@
-// The kernel for long runs of one channel, and for tensors with no channels: a warp takes one slice
-// of a channel's packs, so that its values and sums are the same for every lane.
+// The kernel for long runs of one channel, and for tensors with no channels: a team of threads,
+// usually a warp, takes one slice of a channel's packs, so that a thread needs one set of values and sums.
 #pragma once
 
 #include "cuda/plan.h"
@@ -9,7 +9,7 @@
 #define TUNE_PU 2
 #endif
 #ifndef TUNE_PB
-#define TUNE_PB 1
+#define TUNE_PB 3
 #endif
 #ifndef TUNE_PS
 #define TUNE_PS 2
@@ -23,6 +23,7 @@ struct Planes {
 
   Alignment aligned;
   int phase;
+  int team_bits;
   int64_t slices;  // Of each channel.
   int64_t packs;   // That a plane can touch.
   // From one of a thread's packs to its next.
@@ -34,26 +35,32 @@ __global__ void __launch_bounds__(kThreads, TUNE_PB)
     planes_kernel(Problem problem, Planes<Format> plan, Partials<typename Format::Real> partials) {
   constexpr int kLanes = Planes<Format>::kLanes;
   const Geometry& shape = problem.geometry;
-  const int lane = threadIdx.x % kWarpSize;
-  const int64_t block = in_walking_order<Pass>(blockIdx.x, gridDim.x);
-  const int64_t warp = block * (kThreads / kWarpSize) + threadIdx.x / kWarpSize;
-  if (warp >= shape.channels * plan.slices) return;
-  const int64_t channel = quotient(warp, plan.slices), slice = warp - channel * plan.slices;
-  int64_t row = quotient(slice * kWarpSize + lane, plan.packs);
-  int64_t pack = slice * kWarpSize + lane - row * plan.packs;
+  const int member = threadIdx.x & ((1 << plan.team_bits) - 1);
+  const int64_t team =
+      (in_walking_order<Pass>(blockIdx.x, gridDim.x) * kThreads + threadIdx.x) >> plan.team_bits;
+  const int64_t channel = quotient(team, plan.slices);
+  const int64_t first = ((team - channel * plan.slices) << plan.team_bits) + member;
+  int64_t row = quotient(first, plan.packs), pack = first - row * plan.packs;
 
   Worker<Pass, Format, kLanes, 1> worker;
-  Pass::template load_channel<Format>(problem, channel, worker.values[0]);
+  if (channel < shape.channels) {
+    Pass::template load_channel<Format>(problem, channel, worker.values[0]);
+  } else {
+    row = shape.outer;  // A spare team still joins its warp's shuffles.
+  }
   const int64_t start = channel * shape.inner;
   while (row < shape.outer) {
     Site sites[Planes<Format>::kUnroll];
     TANHEXP_UNROLL
     for (Site& site : sites) {
       // Packs stay on aligned addresses, so a plane's first and last may stick out of it.
-      const int overhang = static_cast<unsigned>(row * shape.width() + start + plan.phase) % kLanes;
+      const int overhang =
+          kTidy ? 0 : static_cast<unsigned>(row * shape.width() + start + plan.phase) % kLanes;
       const int64_t offset = pack * kLanes - overhang;
       site = {row, start + offset, pack == 0 ? overhang : 0,
-              row < shape.outer ? lanes_before<kLanes>(shape.inner - offset) : 0};
+              row >= shape.outer ? 0
+              : kTidy            ? kLanes
+                                 : lanes_before<kLanes>(shape.inner - offset)};
       row += plan.row_step;
       pack += plan.pack_step;
       if (pack >= plan.packs) pack -= plan.packs, ++row;
@@ -62,10 +69,10 @@ __global__ void __launch_bounds__(kThreads, TUNE_PB)
   }
 
   if constexpr (Pass::kSums > 0) {
-    warp_sums<Pass::kSums>(worker.sums[0], kWarpSize);
+    warp_sums<Pass::kSums>(worker.sums[0], 1 << plan.team_bits);
     TANHEXP_UNROLL
     for (int k = 0; k < Pass::kSums; ++k) {
-      if (lane == 0) partials.of_sum(k)[warp] = worker.sums[0][k];
+      if (member == 0 && channel < shape.channels) partials.of_sum(k)[team] = worker.sums[0][k];
     }
   }
 }
@@ -74,7 +81,6 @@ template <class Pass, class Format>
 void launch_planes(const Problem& problem, const Context& context) {
   using Stored = typename Format::Stored;
   using Plan = Planes<Format>;
-  constexpr int kWarps = kThreads / kWarpSize;
   constexpr auto kKernel = planes_kernel<Pass, Format>;
   const Geometry& shape = problem.geometry;
 
@@ -85,16 +91,23 @@ void launch_planes(const Problem& problem, const Context& context) {
   plan.aligned = alignment_of<Pass, Stored, Plan::kLanes>(problem, shape.width(), plan.phase);
   const int max_overhang = shape.inner % Plan::kLanes == 0 ? plan.phase : Plan::kLanes - 1;
   plan.packs = ceil_div(shape.inner + max_overhang, Plan::kLanes);
-  const int64_t capacity = int64_t{context.multiprocessors} * resident_blocks<kKernel>(kThreads) * kWarps;
-  plan.slices = slices_for<Pass>(shape.channels, ceil_div(shape.outer * plan.packs, kWarpSize), capacity,
-                                 Plan::kUnroll, TUNE_PS);
-  plan.row_step = plan.slices * kWarpSize / plan.packs;
-  plan.pack_step = plan.slices * kWarpSize % plan.packs;
+  // A channel with few packs gets less than a warp.
+  const int64_t channel_packs = shape.outer * plan.packs;
+  plan.team_bits = 0;
+  while ((1 << plan.team_bits) < kWarpSize && (Plan::kUnroll << plan.team_bits) < channel_packs)
+    ++plan.team_bits;
+  const int team = 1 << plan.team_bits;
+  const int64_t capacity =
+      int64_t{context.multiprocessors} * resident_blocks<kKernel>(kThreads) * kThreads / team;
+  plan.slices =
+      slices_for<Pass>(shape.channels, ceil_div(channel_packs, team), capacity, Plan::kUnroll, TUNE_PS);
+  plan.row_step = plan.slices * team / plan.packs;
+  plan.pack_step = plan.slices * team % plan.packs;
 
   const auto partials =
       allocate_partials<Pass, typename Format::Real>(context, {1, shape.channels, plan.slices});
-  launch(kKernel, ceil_div(shape.channels * plan.slices, kWarps), kThreads, context.stream, problem, plan,
-         partials);
+  launch(kKernel, ceil_div(shape.channels * plan.slices * team, kThreads), kThreads, context.stream, problem,
+         plan, partials);
   launch_totals<Pass, Format>(problem, context, partials);
 }
 

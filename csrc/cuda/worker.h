@@ -6,6 +6,11 @@
 
 namespace tanhexp::cuda {
 
+#ifdef TUNE_TIDY
+constexpr bool kTidy = true;
+#else
+constexpr bool kTidy = false;
+#endif
 constexpr int kThreads = 256;
 constexpr int kWarpSize = 32;
 
@@ -54,10 +59,10 @@ struct Worker {
   static TANHEXP_INLINE bool is_full(const Site& site) { return site.end - site.begin == kLanes; }
 
   TANHEXP_INLINE void load(const Problem& problem, bool aligned, const Site& site, Packed* in) const {
-    if (aligned && is_full(site)) {
+    if (kTidy ? site.end > 0 : aligned && is_full(site)) {
       TANHEXP_UNROLL
       for (int k = 0; k < Pass::kInputs; ++k) in[k].load(Packed::address(problem.inputs[k], site));
-    } else if (site.begin < site.end) {
+    } else if (!kTidy && site.begin < site.end) {
       Real padding[kLanes];
       TANHEXP_UNROLL
       for (int i = 0; i < kLanes; ++i) padding[i] = Pass::kPadsWithValue ? values[i % kSlots][0] : 0;
@@ -94,7 +99,7 @@ struct Worker {
       if (!problem.outputs[k].data) continue;
       const Packed pack = Packed::rounded(out[k]);
       auto* to = Packed::address(problem.outputs[k], site);
-      aligned&& is_full(site) ? pack.store(to) : pack.store_lanes(to, site);
+      kTidy || (aligned && is_full(site)) ? pack.store(to) : pack.store_lanes(to, site);
     }
   }
 };
