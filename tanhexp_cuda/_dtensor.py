@@ -26,7 +26,7 @@ def _run_on_shards(
     channel_dim = arguments.get("dim", -1 if x_name == "gate" else 1) % max(x.dim(), 1)
     packed = x_name == "gate" and "up" not in tensors
     # The function is not linear, so partial sums are completed; a packed gate needs both its halves.
-    layout = [
+    layout: list[Placement] = [
         placement
         if type(placement) is Shard and not (packed and placement.dim == channel_dim)
         else Replicate()
@@ -48,7 +48,7 @@ def _run_on_shards(
         )
 
     shards = {
-        name: tensor.redistribute(x.device_mesh, placements(name, Replicate())).to_local()
+        name: tensor.detach().redistribute(x.device_mesh, placements(name, Replicate())).to_local()
         for name, tensor in tensors.items()
     }
     outlines = {

@@ -178,7 +178,9 @@ def _value(x: Tensor, alpha: Coefficient, a: Coefficient, dim: int, result_dtype
     for parameter in (alpha, a):
         if isinstance(parameter, Tensor):
             # Adds 0, but lets a NaN or infinite gradient reach the parameter past the clamps' masks.
-            y = y + t.detach() * (along(parameter, x, dim) * 0)
+            # Inductor on torch 2.11 would fold a literal 0 away.
+            values = along(parameter, x, dim)
+            y = y + t.detach() * (values * (values - values).detach())
     return y
 
 

@@ -147,7 +147,7 @@ def test_checkpointing_inside_the_graph(device):
             "vmap": ["inplace", "norm"],
             "vmap_of_grad": ["glu_packed"],
             "jacrev": ["norm_eval"],
-            "hessian": ["plain"],
+            "jvp_of_grad": ["plain"],
             "forward_mode": ["bias_inplace", "glu", "norm"],
         }.items()
         for op in ops

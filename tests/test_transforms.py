@@ -116,6 +116,7 @@ TRANSFORMS = {
     "functionalize": lambda f, xs: func.functionalize(f)(*xs),
     "grad_of_grad": lambda f, xs: gradient_of(joined(gradient_of(f)))(*xs),
     "grad_of_jvp": lambda f, xs: gradient_of(tangent_of(f))(*xs),
+    "jvp_of_grad": lambda f, xs: tangent_of(gradient_of(f))(*xs),
     "jvp_of_jvp": lambda f, xs: tangent_of(tangent_of(f))(*xs),
     "vmap_of_grad": lambda f, xs: mapped(gradient_of(f), xs, [0]),
     "vmap_of_vmap": lambda f, xs: mapped(lambda *rows: mapped(f, rows, [0]), xs, every(xs)),
