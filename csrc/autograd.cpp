@@ -125,6 +125,19 @@ struct TanhExp : torch::autograd::Function<TanhExp> {
 
 namespace {
 
+// The Function checks x and saves the parameters only after the kernel has run, which is too late.
+void prepare_to_overwrite(const Call& call) {
+  const auto first = call.stack.end() - call.arguments().size();
+  const Tensor& x = first->toTensor();
+  torch::autograd::check_inplace(x, /*requires_grad=*/true);
+  for (auto argument = first + 1; argument != call.stack.end(); ++argument) {
+    if (!is_present(*argument)) continue;
+    const Tensor& parameter = argument->toTensor();
+    TORCH_CHECK(!parameter.is_inference(), "Inference tensors cannot be saved for backward.");
+    if (parameter.is_alias_of(x)) *argument = parameter.clone();
+  }
+}
+
 template <Family kFamily, bool kInplace = false>
 void forward_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const Call call{op, keys, *stack};
@@ -139,13 +152,13 @@ void forward_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
       if (!training) *statistic = statistic->toTensor().clone();
     }
   }
+  if (kInplace) prepare_to_overwrite(call);
   c10::SmallVector<Tensor, 8> present;
   for (const IValue& argument : call.arguments()) {
     if (is_present(argument)) present.push_back(argument.toTensor());
   }
   const at::TensorList tensors = present;
   if (kInplace) {
-    torch::autograd::check_inplace(tensors[0], /*requires_grad=*/true);  // mark_dirty would check too late.
     const Tensor original = tensors[0].clone();
     TanhExp::apply(tensors, &call, kFamily, &original);
   } else {

@@ -49,6 +49,7 @@ class Channels {
     // An in-place kernel must not overwrite values that it has yet to read.
     const bool copy = t->scalar_type() != real_ || t->is_alias_of(x_);
     const Tensor& values = copy ? converted_.emplace_back(t->to(real_, false, true)) : *t;
+    TORCH_CHECK(values.const_data_ptr() || t->numel() == 0, "tanhexp_cuda: a parameter's storage was freed");
     if (t->numel() == 1) return {values.const_data_ptr(), 0, 0};
     per_channel_ = true;
     return {values.const_data_ptr(), values.stride(0), 0};

@@ -143,3 +143,6 @@ _define(
     _composite_batch_moments,
     _fake_batch_moments,
 )
+# torch's own handling of lazily negated views assumes that a mutating op returns what it mutated.
+_library.impl("tanhexp_", _composite_inplace, "Negative")
+_library.impl("batch_moments", _composite_batch_moments, "Negative")

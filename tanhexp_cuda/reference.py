@@ -22,6 +22,8 @@ def tanhexp(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, 
 
 
 def tanhexp_(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, dim: int) -> Tensor:
+    # Backward needs the inputs as they were, and a parameter may be a view of x.
+    alpha, a = (value.clone() if isinstance(value, Tensor) else value for value in (alpha, a))
     return x.copy_(tanhexp(x.clone(), alpha, a, bias, dim))
 
 
@@ -84,7 +86,7 @@ def update_statistics(
     # F.batch_norm does the writing, each time from two rows that have the wanted moment exactly.
     # Any other op would bump the version counters, and an earlier native call's backward would refuse.
     count = x.numel() // x.shape[1]
-    mean, spread = mean.detach(), (var.detach() * count / (2 * count - 2)).sqrt()
+    mean, spread = mean.detach(), (var.detach() * (count / (2 * count - 2))).sqrt()
     new_mean, new_var = _cast(running_mean, mean), _cast(running_var, mean)
     F.batch_norm(torch.stack((mean, mean)), new_mean, new_var.clone(), training=True, momentum=momentum)
     F.batch_norm(torch.stack((-spread, spread)), new_mean.clone(), new_var, training=True, momentum=momentum)

@@ -90,6 +90,32 @@ def test_lazily_negated_view(device):
     torch.testing.assert_close(x, expected)
 
 
+def test_lazily_negated_view_passes_its_gradient_on(device):
+    z = torch.randn(3, 40, dtype=torch.complex128, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad(oracle.typed(z.conj().imag, 1, 0).sum(), z)
+    (gradient,) = torch.autograd.grad(tanhexp((z * 1).conj().imag, inplace=True).sum(), z)
+    torch.testing.assert_close(gradient, expected)
+
+
+@pytest.mark.parametrize("name", ["alpha", "a", "bias"])
+def test_gradient_of_a_parameter_that_is_a_view_of_x(device, name):
+    def function(x):
+        hidden = x * 1
+        return tanhexp(hidden, **{name: hidden[0]}, inplace=True)
+
+    x = torch.randn(3, 4, dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradcheck(function, x)
+    assert torch.autograd.gradgradcheck(function, x)
+
+
+def test_parameter_that_cannot_be_saved_is_refused_before_writing(device):
+    x = torch.randn(3, 4, device=device, requires_grad=True) * 1
+    before = x.detach().clone()
+    with pytest.raises(RuntimeError, match="Inference tensors"):
+        tanhexp(x, inference_copy(torch.ones(4, device=device)), inplace=True)
+    assert_same_bits(x, before)
+
+
 def view_made_without_grad(x):
     with torch.no_grad():
         return x[1:]

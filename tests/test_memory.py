@@ -51,6 +51,13 @@ def test_dense_tensors_are_not_copied(device, layout, form):
     assert_allocates_results_alone(device, lambda: torch.autograd.grad(y, leaves, grad), grad.nbytes)
 
 
+@each_form
+def test_small_batch_of_small_planes_leaves_no_large_partial_sums(device, form):
+    tensors, grad = Case((4, 2000, 5, 6), ROW_MAJOR).inputs(form, device, torch.bfloat16)
+    y, leaves = form(*tensors), [tensors[i] for i in form.differentiable]
+    assert_allocates_results_alone(device, lambda: torch.autograd.grad(y, leaves, grad), grad.nbytes)
+
+
 @pytest.mark.parametrize("width", [58, 256])
 def test_chunks_of_a_projection_are_not_copied(device, width):
     rows = 20_000 if device == "cuda" else 500

@@ -7,8 +7,11 @@
 
 namespace tanhexp::cuda {
 
-// kApproximate uses the special-function unit alone, which is within half an ulp of the halves.
-template <class Real, bool kApproximate>
+// The halves use the special-function unit's approximations. Its tanh is 1e-5 off, which a result
+// rounded to half precision cannot show, but a float32 sum can.
+enum class Precision { kHalf, kSummedHalves, kFull };
+
+template <class Real, Precision kPrecision>
 struct DeviceMath {
   static constexpr bool kSingle = sizeof(Real) == 4;
   static constexpr float kLog2E = 1.44269504f;
@@ -24,30 +27,27 @@ struct DeviceMath {
   }
 
   static TANHEXP_INLINE Real exp(Real exponent) {
-    if constexpr (kApproximate) return approximate_exp2(exponent * kLog2E);
+    if constexpr (kPrecision != Precision::kFull) return approximate_exp2(exponent * kLog2E);
     return std::exp(exponent);
   }
 
   static TANHEXP_INLINE Real tanh(Real z) {
-    if constexpr (kApproximate) return approximate_tanh(z);
+    if constexpr (kPrecision == Precision::kHalf) return approximate_tanh(z);
     return std::tanh(z);
   }
 
   // s = 4E/(1 + E)^2 with E = exp(-2|z|), because 1 - t*t cancels near saturation.
   static TANHEXP_INLINE void tanh_and_sech2(Real z, Real& t, Real& s) {
-    t = tanh(z);
-#if TUNE_S == 1
-    if constexpr (kApproximate) {
-      s = fma(-t, t, 1);
-      return;
-    }
-#endif
-    // 2/(1 + E) is 1 + |t|.
-    const Real sum = 1 + std::fabs(t);
-    if constexpr (kSingle) {
-      s = approximate_exp2(std::fabs(z) * (-2 * kLog2E)) * (sum * sum);
+    const Real e = kSingle ? approximate_exp2(std::fabs(z) * (-2 * kLog2E)) : std::exp(-2 * std::fabs(z));
+    if constexpr (kPrecision == Precision::kSummedHalves) {
+      const float twice_reciprocal = approximate_reciprocal(fma(e, 0.5f, 0.5f)), rest = e * twice_reciprocal;
+      // 1 - rest cancels near 0, where two terms of the series are enough.
+      t = std::fabs(z) < 0.06f ? fma(z * z, z * (-1.0f / 3), z) : std::copysign(1 - rest, z);
+      s = rest * twice_reciprocal;
     } else {
-      s = std::exp(-2 * std::fabs(z)) * (sum * sum);
+      t = tanh(z);
+      const Real twice_reciprocal = 1 + std::fabs(t);
+      s = e * (twice_reciprocal * twice_reciprocal);
     }
   }
 };

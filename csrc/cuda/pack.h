@@ -12,7 +12,8 @@ struct WideFormat {
   using Stored = T;
   using Word = T;
   using Real = T;
-  using Math = DeviceMath<T, false>;
+  template <bool kSummed>
+  using Math = DeviceMath<T, Precision::kFull>;
   static constexpr int kPerWord = 1;
 
   static TANHEXP_INLINE Real widen(Stored value) { return value; }
@@ -27,7 +28,12 @@ struct HalfFormat {
   using Stored = uint16_t;
   using Word = uint32_t;
   using Real = float;
-  using Math = DeviceMath<float, true>;
+  template <bool kSummed>
+#ifdef TUNE_S
+  using Math = DeviceMath<float, Precision::kHalf>;
+#else
+  using Math = DeviceMath<float, kSummed ? Precision::kSummedHalves : Precision::kHalf>;
+#endif
   static constexpr int kPerWord = 2;
 
   static TANHEXP_INLINE Real widen(Stored value) { return Half::low(value); }

@@ -32,6 +32,11 @@ TANHEXP_INLINE float approximate_exp2(float x) {
   return x;
 }
 
+TANHEXP_INLINE float approximate_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 TANHEXP_INLINE float approximate_tanh(float x) {
 #if __CUDA_ARCH__ >= 750
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));

@@ -23,6 +23,7 @@ struct Alignment {
 template <class Pass, class Format, int kLanes, int kSlots>
 struct Worker {
   using Real = typename Format::Real;
+  using Math = typename Format::template Math<(Pass::kSums > 0)>;
   using Packed = Pack<Format, kLanes>;
 
   Real values[kSlots][Pass::kValues];
@@ -82,7 +83,7 @@ struct Worker {
       TANHEXP_UNROLL
       for (int k = 0; k < Pass::kInputs; ++k) lane_in[k] = in[k][i];
       Real* lane_sums = kSlots == 1 ? pack_sums : sums[i % kSlots];
-      Pass::template apply<typename Format::Math>(lane_in, values[i % kSlots], lane_out, lane_sums);
+      Pass::template apply<Math>(lane_in, values[i % kSlots], lane_out, lane_sums);
       TANHEXP_UNROLL
       for (int k = 0; k < Pass::kOutputs; ++k) out[k][i] = lane_out[k];
     }

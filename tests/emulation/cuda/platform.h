@@ -46,7 +46,8 @@ struct BFloat16 {
 };
 
 inline float approximate_exp2(float x) { return std::exp2(x); }
-inline float approximate_tanh(float x) { return std::tanh(x); }
+inline float approximate_reciprocal(float x) { return 1 / x; }
+inline float approximate_tanh(float x) { return std::tanh(x) * (1 - 1.1e-5f); }  // The hardware's worst.
 
 template <class Real>
 Real clamp_keeping_nan(Real x, Real low, Real high) {
