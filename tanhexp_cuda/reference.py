@@ -219,7 +219,8 @@ def along(values: Tensor, x: Tensor, dim: int) -> Tensor:
     shape = [-1] + [1] * (x.dim() - 1 - dim % x.dim()) if x.dim() else []
     values = _cast(values, x).reshape(shape)
     recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if values.requires_grad and 1 < len(shape) < x.dim() and not recorded:
+    # On torch 2.11 a DTensor cannot expand a sharded dimension of size 1.
+    if type(values) is Tensor and values.requires_grad and 1 < len(shape) < x.dim() and not recorded:
         # Autograd then sums over the batch and over the plane apart, as _summed_for does.
         return values.expand(x.shape[-len(shape) :])
     return values
