@@ -78,8 +78,10 @@ def training_as_evaluation(
     """
     dims, count = [0, *range(2, x.dim())], x.numel() // x.shape[1]
 
-    def channel_mean(values: Any) -> Tensor:
-        return values.sum(dims).redistribute(placements=[Replicate()] * values.device_mesh.ndim) / count
+    def channel_mean(values: Tensor) -> Tensor:
+        # Any op that is not linear completes the ranks' partial sums. So would redistribute, but on
+        # torch 2.11 it drops second derivatives.
+        return values.sum(dims).clamp(max=torch.inf) / count
 
     wide = reference.widened(x)
     mean = channel_mean(wide)
