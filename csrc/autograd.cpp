@@ -133,8 +133,7 @@ void prepare_to_overwrite(const Call& call) {
   for (auto argument = first + 1; argument != call.stack.end(); ++argument) {
     if (!is_present(*argument)) continue;
     const Tensor& parameter = argument->toTensor();
-    TORCH_CHECK(!parameter.is_inference(), "Inference tensors cannot be saved for backward.");
-    if (parameter.is_alias_of(x)) *argument = parameter.clone();
+    if (parameter.is_alias_of(x) || parameter.is_inference()) *argument = parameter.clone();
   }
 }
 

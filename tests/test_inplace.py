@@ -108,12 +108,10 @@ def test_gradient_of_a_parameter_that_is_a_view_of_x(device, name):
     assert torch.autograd.gradgradcheck(function, x)
 
 
-def test_parameter_that_cannot_be_saved_is_refused_before_writing(device):
-    x = torch.randn(3, 4, device=device, requires_grad=True) * 1
-    before = x.detach().clone()
-    with pytest.raises(RuntimeError, match="Inference tensors"):
-        tanhexp(x, inference_copy(torch.ones(4, device=device)), inplace=True)
-    assert_same_bits(x, before)
+def test_parameter_that_is_an_inference_tensor(device):
+    alpha = inference_copy(torch.full((4,), 0.5, device=device))
+    x = torch.randn(3, 4, dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: tanhexp(x * 1, alpha, inplace=True), x)
 
 
 def view_made_without_grad(x):
