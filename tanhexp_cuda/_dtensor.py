@@ -81,11 +81,12 @@ def training_as_evaluation(
     def channel_mean(values: Tensor) -> Tensor:
         # Any op that is not linear completes the ranks' partial sums. So would redistribute, but on
         # torch 2.11 it drops second derivatives.
-        return values.sum(dims).clamp(max=torch.inf) / count
+        return values.sum(dims, keepdim=True).clamp(max=torch.inf) / count
 
     wide = reference.widened(x)
     mean = channel_mean(wide)
-    var = channel_mean((wide - reference.along(mean, wide, 1)).square())
+    var = channel_mean((wide - mean).square())
+    mean, var = mean.sum(dims), var.sum(dims)  # A squeeze, which DTensor lacks on torch 2.11.
     fixed_mean, fixed_var = mean.detach(), var.detach()
     if running_mean is not None and running_var is not None:
         for running, value in ((running_mean, fixed_mean), (running_var, fixed_var * (count / (count - 1)))):
