@@ -18,6 +18,9 @@ from .reference import Coefficient
 
 _ops = torch.ops.tanhexp_cuda
 
+# Up to this many elements, a compiled graph loses more by calling out to a kernel than the kernel saves.
+_SMALL_UNDER_COMPILE = 4096
+
 
 def tanhexp(
     x: Tensor,
@@ -147,6 +150,11 @@ def _takes_op(arguments: tuple[Any, ...], *, beats_inductor: bool) -> bool:
         return _loader.has_kernels(device) and not torch.jit.is_tracing()
     # On torch 2.11, is_exporting() is true under plain torch.compile too; the flag behind it is right.
     if torch.compiler._is_exporting_flag or device.type not in _loader.KERNEL_DEVICES:
+        return False
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # Slow to import.
+
+    # A size that may vary is not asked about: that would add a guard, and so a recompilation.
+    if statically_known_true(arguments[0].numel() <= _SMALL_UNDER_COMPILE):
         return False
     # On a GPU, Inductor reaches the memory floor on the simple forms, and can fuse their neighbours in.
     return beats_inductor or device.type == "cpu"

@@ -23,11 +23,14 @@ from test_transforms import SHAPE, TRANSFORMS, differentiable_part
 from torch.utils.checkpoint import checkpoint
 
 import tanhexp_cuda
+from tanhexp_cuda import functional
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler():
+def _fresh_compiler(monkeypatch):
+    """Most tests want the path of large tensors, at the cost of small ones."""
     torch.compiler.reset()
+    monkeypatch.setattr(functional, "_SMALL_UNDER_COMPILE", 0)
 
 
 def keeps_kernel(form, device):
@@ -51,6 +54,29 @@ def test_one_graph_serves_every_batch_size(form, device):
     with torch.compiler.set_stance("fail_on_recompile"), kernels_run() as names:
         assert_trains_right(compiled, model, twin, batch(device, 7))
     assert_on_kernels(names, *[form] * keeps_kernel(form, device))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [Form("inplace", "per_channel"), Form("glu", "per_channel", -1), Form("norm_residual", "learned")],
+    ids=str,
+)
+def test_only_tensors_known_to_be_small_are_left_to_the_compiler(form, device, monkeypatch):
+    monkeypatch.undo()
+    largest_small_batch = functional._SMALL_UNDER_COMPILE // batch(device)[0][0].numel()
+    model = Layers([form], device)
+    twin = model.exact_copy()
+    for dynamic, sizes, kept in (
+        (False, [largest_small_batch], []),
+        (False, [largest_small_batch + 1], [form]),
+        (True, [4, largest_small_batch + 1], [form]),
+    ):
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+        assert_trains_right(compiled, model, twin, batch(device, sizes[0]))
+        with torch.compiler.set_stance("fail_on_recompile"), kernels_run() as names:
+            assert_trains_right(compiled, model, twin, batch(device, sizes[-1]))
+        assert_on_kernels(names, *kept)
 
 
 def test_inductor(device):

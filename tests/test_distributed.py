@@ -34,7 +34,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.parallel import DistributedDataParallel
 
 import tanhexp_cuda
-from tanhexp_cuda import _loader
+from tanhexp_cuda import _loader, functional
 
 RANKS = 2
 UNEVEN = (5, 3, 3)
@@ -176,6 +176,7 @@ def dtensor_modules_keep_their_running_statistics(mesh):
 
 
 def dtensor_under_compile(mesh):
+    functional._SMALL_UNDER_COMPILE = 0
     for form in (Form("bias_inplace", "learned"), Form("norm_residual", "per_channel")):
         for layout in layouts(form)[:2]:
             torch.compiler.reset()
