@@ -20,7 +20,9 @@ def _run_on_shards(
     _: type, op: OpOverload, types: object, args: tuple[Any, ...], kwargs: object
 ) -> DTensor | list[DTensor]:
     arguments = {parameter.name: value for parameter, value in zip(op._schema.arguments, args, strict=True)}
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, DTensor)}
+    tensors: dict[str, Any] = {
+        name: value.detach() for name, value in arguments.items() if isinstance(value, DTensor)
+    }
     x_name = "gate" if "gate" in arguments else "x"
     x = tensors[x_name]
     channel_dim = arguments.get("dim", -1 if x_name == "gate" else 1) % max(x.dim(), 1)
@@ -48,7 +50,7 @@ def _run_on_shards(
         )
 
     shards = {
-        name: tensor.detach().redistribute(x.device_mesh, placements(name, Replicate())).to_local()
+        name: tensor.redistribute(x.device_mesh, placements(name, Replicate())).to_local()
         for name, tensor in tensors.items()
     }
     outlines = {
