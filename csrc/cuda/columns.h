@@ -7,28 +7,15 @@
 #include "cuda/plan.h"
 #include "cuda/totals.h"
 
-#ifndef TUNE_CL
-#define TUNE_CL 4
-#endif
-#ifndef TUNE_CU
-#define TUNE_CU 32
-#endif
-#ifndef TUNE_CB
-#define TUNE_CB 2
-#endif
-#ifndef TUNE_CS
-#define TUNE_CS 16
-#endif
-#ifndef TUNE_CW
-#define TUNE_CW 32
-#endif
 namespace tanhexp::cuda {
 
 template <class Format>
 struct Columns {
   // Eight lanes of values and sums would take too many registers; more rows at once make up for it.
-  static constexpr int kLanes = std::min<int>(TUNE_CL, 16 / sizeof(typename Format::Stored));
-  static constexpr int kUnroll = std::max<int>(1, TUNE_CU / (kLanes * sizeof(typename Format::Stored)));
+  static constexpr int kLanes = std::min(4, kWidestPack<Format>);
+  static constexpr int kUnroll = 32 / (kLanes * sizeof(typename Format::Stored));
+  // Rows for each thread of a pass with no sums, over which it spreads the loading of its values.
+  static constexpr int kSteps = 32;
 
   Alignment aligned;
   // Several of the problem's rows may be joined into one of these, which leaves the last one short.
@@ -38,7 +25,7 @@ struct Columns {
 };
 
 template <class Pass, class Format>
-__global__ void __launch_bounds__(kThreads, TUNE_CB)
+__global__ void __launch_bounds__(kThreads, 2)
     columns_kernel(Problem problem, Columns<Format> plan, Partials<typename Format::Real> partials) {
   using Real = typename Format::Real;
   constexpr int kLanes = Columns<Format>::kLanes;
@@ -68,17 +55,10 @@ __global__ void __launch_bounds__(kThreads, TUNE_CB)
       TANHEXP_UNROLL
       for (Site& site : sites) {
         const int64_t row = in_walking_order<Pass>(i, plan.rows);
-        site = {row * plan.joined, column, 0,
-                i >= plan.rows         ? 0
-                : kTidy                ? kLanes
-                : row == plan.rows - 1 ? last_lanes
-                                       : lanes};
+        site = {row * plan.joined, column, 0, i >= plan.rows ? 0 : row == plan.rows - 1 ? last_lanes : lanes};
         i += step;
       }
-      worker.run(problem, plan.aligned, sites,
-                 i + (Columns<Format>::kUnroll - 1) * step < plan.rows
-                     ? (Pass::kSums ? -1 : 1) * step * Columns<Format>::kUnroll * plan.width
-                     : 0);
+      worker.run(problem, plan.aligned, sites);
     }
   }
 
@@ -127,13 +107,13 @@ void launch_columns(const Problem& problem, const Context& context) {
   plan.last_width = shape.outer * shape.width() - (plan.rows - 1) * plan.width;
   // A block is a warp wide, or wider if there are too few rows to keep its threads busy.
   const int64_t packs = ceil_div(plan.width, Plan::kLanes);
-  const int64_t widest = std::max<int64_t>(TUNE_CW, kThreads / ceil_div(plan.rows, 4 * Plan::kUnroll));
+  const int64_t widest = std::max<int64_t>(kWarpSize, kThreads / ceil_div(plan.rows, 4 * Plan::kUnroll));
   plan.strips = static_cast<unsigned>(ceil_div(packs, widest));
   plan.block_packs = static_cast<int>(ceil_div(packs, plan.strips));
   plan.block_rows = kThreads / plan.block_packs;
   const int64_t capacity = int64_t{context.multiprocessors} * resident_blocks<kKernel>(kThreads);
-  plan.slices = static_cast<unsigned>(
-      slices_for<Pass>(plan.strips, ceil_div(plan.rows, plan.block_rows), capacity, Plan::kUnroll, TUNE_CS));
+  plan.slices = static_cast<unsigned>(slices_for<Pass>(plan.strips, ceil_div(plan.rows, plan.block_rows),
+                                                       capacity, Plan::kUnroll, Plan::kSteps));
 
   const auto partials = allocate_partials<Pass, typename Format::Real>(
       context, {plan.slices * joined, shape.channels, shape.inner});

@@ -29,11 +29,7 @@ struct HalfFormat {
   using Word = uint32_t;
   using Real = float;
   template <bool kSummed>
-#ifdef TUNE_S
-  using Math = DeviceMath<float, Precision::kHalf>;
-#else
   using Math = DeviceMath<float, kSummed ? Precision::kSummedHalves : Precision::kHalf>;
-#endif
   static constexpr int kPerWord = 2;
 
   static TANHEXP_INLINE Real widen(Stored value) { return Half::low(value); }
@@ -42,6 +38,9 @@ struct HalfFormat {
   static TANHEXP_INLINE Stored part(Word word, int i) { return static_cast<Stored>(word >> 16 * i); }
   static TANHEXP_INLINE Word join(const Stored* parts) { return parts[0] | Word{parts[1]} << 16; }
 };
+
+template <class Format>
+constexpr int kWidestPack = 16 / sizeof(typename Format::Stored);
 
 // Where a pack lies, and which of its lanes hold data. At a ragged edge the others are out of bounds.
 struct Site {

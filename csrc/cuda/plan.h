@@ -1,4 +1,4 @@
-// Launch decisions that both kernel shapes share.
+// Launch decisions that the kernels share.
 #pragma once
 
 #include <algorithm>
@@ -28,6 +28,13 @@ int64_t slices_for(int64_t strips, int64_t steps, int64_t capacity, int unroll, 
 template <class Stored>
 int64_t element_index(const void* data) {
   return static_cast<int64_t>(reinterpret_cast<uintptr_t>(data) / sizeof(Stored));
+}
+
+// Packs follow the output's alignment, since unaligned stores cost more than unaligned loads.
+template <class Stored, int kLanes>
+int phase_of(const Problem& problem) {
+  const Operand& leader = problem.outputs[0].data ? problem.outputs[0] : problem.inputs[0];
+  return element_index<Stored>(leader.data) % kLanes;
 }
 
 // Packs start where a dense tensor's index plus `phase` is a multiple of kLanes.

@@ -1,25 +1,16 @@
-// The kernel for long runs of one channel, and for tensors with no channels: a team of threads,
-// usually a warp, takes one slice of a channel's packs, so that a thread needs one set of values and sums.
+// The kernel for long runs of one channel: a team of threads, usually a warp, takes one slice of a
+// channel's packs, so that a thread needs only one set of values and sums.
 #pragma once
 
 #include "cuda/plan.h"
 #include "cuda/totals.h"
 
-#ifndef TUNE_PU
-#define TUNE_PU 2
-#endif
-#ifndef TUNE_PB
-#define TUNE_PB 3
-#endif
-#ifndef TUNE_PS
-#define TUNE_PS 2
-#endif
 namespace tanhexp::cuda {
 
 template <class Format>
 struct Planes {
-  static constexpr int kLanes = 16 / sizeof(typename Format::Stored);
-  static constexpr int kUnroll = TUNE_PU;
+  static constexpr int kLanes = kWidestPack<Format>;
+  static constexpr int kUnroll = 2;
 
   Alignment aligned;
   int phase;
@@ -30,8 +21,9 @@ struct Planes {
   int64_t row_step, pack_step;
 };
 
+// The launch bound asks for as many resident blocks as leave enough registers not to spill.
 template <class Pass, class Format>
-__global__ void __launch_bounds__(kThreads, TUNE_PB)
+__global__ void __launch_bounds__(kThreads, Pass::kInputs > 2 ? 2 : 3)
     planes_kernel(Problem problem, Planes<Format> plan, Partials<typename Format::Real> partials) {
   constexpr int kLanes = Planes<Format>::kLanes;
   const Geometry& shape = problem.geometry;
@@ -54,13 +46,10 @@ __global__ void __launch_bounds__(kThreads, TUNE_PB)
     TANHEXP_UNROLL
     for (Site& site : sites) {
       // Packs stay on aligned addresses, so a plane's first and last may stick out of it.
-      const int overhang =
-          kTidy ? 0 : static_cast<unsigned>(row * shape.width() + start + plan.phase) % kLanes;
+      const int overhang = static_cast<unsigned>(row * shape.width() + start + plan.phase) % kLanes;
       const int64_t offset = pack * kLanes - overhang;
       site = {row, start + offset, pack == 0 ? overhang : 0,
-              row >= shape.outer ? 0
-              : kTidy            ? kLanes
-                                 : lanes_before<kLanes>(shape.inner - offset)};
+              row >= shape.outer ? 0 : lanes_before<kLanes>(shape.inner - offset)};
       row += plan.row_step;
       pack += plan.pack_step;
       if (pack >= plan.packs) pack -= plan.packs, ++row;
@@ -85,9 +74,7 @@ void launch_planes(const Problem& problem, const Context& context) {
   const Geometry& shape = problem.geometry;
 
   Plan plan;
-  // Unaligned stores cost more than unaligned loads.
-  const Operand& leader = problem.outputs[0].data ? problem.outputs[0] : problem.inputs[0];
-  plan.phase = element_index<Stored>(leader.data) % Plan::kLanes;
+  plan.phase = phase_of<Stored, Plan::kLanes>(problem);
   plan.aligned = alignment_of<Pass, Stored, Plan::kLanes>(problem, shape.width(), plan.phase);
   const int max_overhang = shape.inner % Plan::kLanes == 0 ? plan.phase : Plan::kLanes - 1;
   plan.packs = ceil_div(shape.inner + max_overhang, Plan::kLanes);
@@ -100,7 +87,7 @@ void launch_planes(const Problem& problem, const Context& context) {
   const int64_t capacity =
       int64_t{context.multiprocessors} * resident_blocks<kKernel>(kThreads) * kThreads / team;
   plan.slices =
-      slices_for<Pass>(shape.channels, ceil_div(channel_packs, team), capacity, Plan::kUnroll, TUNE_PS);
+      slices_for<Pass>(shape.channels, ceil_div(channel_packs, team), capacity, Plan::kUnroll, Plan::kUnroll);
   plan.row_step = plan.slices * team / plan.packs;
   plan.pack_step = plan.slices * team % plan.packs;
 

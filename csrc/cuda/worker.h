@@ -6,11 +6,6 @@
 
 namespace tanhexp::cuda {
 
-#ifdef TUNE_TIDY
-constexpr bool kTidy = true;
-#else
-constexpr bool kTidy = false;
-#endif
 constexpr int kThreads = 256;
 constexpr int kWarpSize = 32;
 
@@ -31,22 +26,10 @@ struct Worker {
 
   // All loads are issued before the first is used, to keep enough bytes in flight.
   template <int kPacks>
-  TANHEXP_INLINE void run(const Problem& problem, Alignment aligned, const Site (&sites)[kPacks],
-                          int64_t ahead = 0) {
+  TANHEXP_INLINE void run(const Problem& problem, Alignment aligned, const Site (&sites)[kPacks]) {
     Packed in[kPacks][Pass::kInputs];
     TANHEXP_UNROLL
     for (int p = 0; p < kPacks; ++p) load(problem, aligned.inputs, sites[p], in[p]);
-#ifdef TUNE_PF
-    if (ahead) {
-      TANHEXP_UNROLL
-      for (int p = 0; p < kPacks; ++p) {
-        TANHEXP_UNROLL
-        for (int k = 0; k < Pass::kInputs; ++k)
-          asm volatile(
-              "prefetch.global.L2 [%0];" ::"l"(Packed::address(problem.inputs[k], sites[p]) + ahead));
-      }
-    }
-#endif
     TANHEXP_UNROLL
     for (int p = 0; p < kPacks; ++p) {
       if (sites[p].begin >= sites[p].end) continue;
@@ -60,10 +43,10 @@ struct Worker {
   static TANHEXP_INLINE bool is_full(const Site& site) { return site.end - site.begin == kLanes; }
 
   TANHEXP_INLINE void load(const Problem& problem, bool aligned, const Site& site, Packed* in) const {
-    if (kTidy ? site.end > 0 : aligned && is_full(site)) {
+    if (aligned && is_full(site)) {
       TANHEXP_UNROLL
       for (int k = 0; k < Pass::kInputs; ++k) in[k].load(Packed::address(problem.inputs[k], site));
-    } else if (!kTidy && site.begin < site.end) {
+    } else if (site.begin < site.end) {
       Real padding[kLanes];
       TANHEXP_UNROLL
       for (int i = 0; i < kLanes; ++i) padding[i] = Pass::kPadsWithValue ? values[i % kSlots][0] : 0;
@@ -100,7 +83,11 @@ struct Worker {
       if (!problem.outputs[k].data) continue;
       const Packed pack = Packed::rounded(out[k]);
       auto* to = Packed::address(problem.outputs[k], site);
-      kTidy || (aligned && is_full(site)) ? pack.store(to) : pack.store_lanes(to, site);
+      if (aligned && is_full(site)) {
+        pack.store(to);
+      } else {
+        pack.store_lanes(to, site);
+      }
     }
   }
 };
@@ -118,9 +105,6 @@ TANHEXP_INLINE void warp_sums(Real* sums, int width) {
 // there what the next one, BatchNorm's second pass for example, reads first.
 template <class Pass>
 TANHEXP_INLINE int64_t in_walking_order(int64_t i, int64_t count) {
-#ifdef TUNE_FWD
-  return i;
-#endif
   return Pass::kSums > 0 ? count - 1 - i : i;
 }
 
