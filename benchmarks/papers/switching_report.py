@@ -88,8 +88,6 @@ def _plot_gains(pairs: pd.DataFrame, path: Path) -> None:
     colours = np.where(pairs["activation"].str.contains("E"), "tab:orange", "tab:blue")
     axes.scatter(gains, names, c=colours, s=14)
     axes.set_title("One dot per pair: orange with TanhExp, blue without", fontsize=10)
-    axes.set_xscale("symlog", linthresh=2)
-    axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(0, color="black", linewidth=0.8)
     axes.grid(alpha=0.3)
     axes.invert_yaxis()
