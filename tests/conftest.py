@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import tanhexp_cuda
-from tanhexp_cuda import _loader
+from tanhexp_cuda import _loader, functional
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -61,6 +61,12 @@ def without_kernels(device, monkeypatch):
     """Every call takes the reference, as on a machine with no compiler."""
     monkeypatch.setattr(_loader, "extension", None)
     monkeypatch.setattr(_loader, "KERNEL_DEVICES", frozenset())
+
+
+@pytest.fixture
+def compiled_as_large(monkeypatch):
+    """Under torch.compile, cheap test tensors take the path of large ones."""
+    monkeypatch.setattr(functional, "_SMALL_UNDER_COMPILE", 0)
 
 
 @pytest.fixture(params=["kernels", "reference"])

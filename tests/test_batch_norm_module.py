@@ -180,7 +180,7 @@ def test_stored_form(device):
     check_both_modes(pickle.loads(pickle.dumps(module)), sample(device, 6, 4), oracle=Typed(module))
 
 
-def test_compiles_to_the_fused_op(device):
+def test_compiles_to_the_fused_op(device, compiled_as_large):
     module = build(nn.BatchNorm2d(4), LearnableTanhExp(4), device)
     oracle = Typed(module)
     module.compile(backend="aot_eager", fullgraph=True)

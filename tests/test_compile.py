@@ -27,10 +27,8 @@ from tanhexp_cuda import functional
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler(monkeypatch):
-    """Most tests want the path of large tensors, at the cost of small ones."""
+def _fresh_compiler(compiled_as_large):
     torch.compiler.reset()
-    monkeypatch.setattr(functional, "_SMALL_UNDER_COMPILE", 0)
 
 
 def keeps_kernel(form, device):

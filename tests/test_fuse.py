@@ -245,7 +245,7 @@ class Stage(nn.Sequential):
         super().__init__(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), LearnableTanhExp(4), nn.Dropout())
 
 
-def test_neighbours_in_a_sequential_are_always_fused(device, x):
+def test_neighbours_in_a_sequential_are_always_fused(device, x, compiled_as_large):
     twins = Twins(Stage(), device)
     twins.fused = pickle.loads(pickle.dumps(fuse(twins.fused)))
     assert isinstance(twins.fused, Stage)

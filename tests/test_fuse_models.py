@@ -73,7 +73,7 @@ def timm_twins(device, **options):
     return Twins(norm, device), torch.randn(3, 4, 2, 2, device=device, dtype=torch.float64)
 
 
-def test_timm_norm_needs_no_first_call(device):
+def test_timm_norm_needs_no_first_call(device, compiled_as_large):
     twins, x = timm_twins(device)
     twins.fused = pickle.loads(pickle.dumps(fuse(twins.fused)))
     assert isinstance(twins.fused, BatchNormAct2d)
