@@ -14,8 +14,7 @@ struct Columns {
   // Eight lanes of values and sums would take too many registers; more rows at once make up for it.
   static constexpr int kLanes = std::min(4, kWidestPack<Format>);
   static constexpr int kUnroll = 32 / (kLanes * sizeof(typename Format::Stored));
-  // Rows for each thread of a pass with no sums, over which it spreads the loading of its values.
-  static constexpr int kSteps = 32;
+  static constexpr int kSteps = 64;
 
   Alignment aligned;
   // Several of the problem's rows may be joined into one of these, which leaves the last one short.
@@ -28,7 +27,7 @@ template <class Pass, class Format>
 __global__ void __launch_bounds__(kThreads, 2)
     columns_kernel(Problem problem, Columns<Format> plan, Partials<typename Format::Real> partials) {
   using Real = typename Format::Real;
-  constexpr int kLanes = Columns<Format>::kLanes;
+  constexpr int kLanes = Columns<Format>::kLanes, kUnroll = Columns<Format>::kUnroll;
   const Geometry& shape = problem.geometry;
   const int64_t strip = blockIdx.x % plan.strips, slice = blockIdx.x / plan.strips;
   const int block_row = threadIdx.x / plan.block_packs, block_width = plan.block_packs * kLanes;
@@ -50,15 +49,17 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
 
     const int64_t step = int64_t{plan.slices} * plan.block_rows;
+    const int64_t rows_ahead = in_walking_order<Pass>(kUnroll * step * plan.joined, 1);
     for (int64_t i = slice * plan.block_rows + block_row; i < plan.rows;) {
-      Site sites[Columns<Format>::kUnroll];
+      Site sites[kUnroll];
       TANHEXP_UNROLL
       for (Site& site : sites) {
         const int64_t row = in_walking_order<Pass>(i, plan.rows);
         site = {row * plan.joined, column, 0, i >= plan.rows ? 0 : row == plan.rows - 1 ? last_lanes : lanes};
         i += step;
       }
-      worker.run(problem, plan.aligned, sites);
+      const bool next_is_whole = i + (kUnroll - 1) * step < plan.rows - 1;
+      worker.run(problem, plan.aligned, sites, next_is_whole ? rows_ahead : 0);
     }
   }
 

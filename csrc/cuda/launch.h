@@ -7,10 +7,10 @@
 
 namespace tanhexp::cuda {
 
-// Columns needs many rows to spread the cost of each column's values and sums; planes needs runs
-// long enough that few packs are ragged.
-inline bool suits_planes(const Geometry& shape) {
-  return shape.channels == 1 || shape.inner >= 1024 || (shape.inner >= 8 && shape.outer < 16);
+// Planes needs runs long enough that few packs are ragged. Columns needs enough rows to spread the cost
+// of each column's values; with too few, its partial sums would also be as large as the input.
+inline bool suits_planes(const Geometry& shape, bool has_sums) {
+  return shape.channels == 1 || shape.inner >= (shape.outer >= 16 ? 1024 : has_sums ? 8 : 128);
 }
 
 template <class Format>
@@ -21,8 +21,8 @@ void run_in(const Problem& problem, const Context& context) {
       const Geometry& shape = problem.geometry;
       if (shape.outer == 1 && shape.channels == 1) return launch_flat<Pass, Format>(problem, context);
     }
-    suits_planes(problem.geometry) ? launch_planes<Pass, Format>(problem, context)
-                                   : launch_columns<Pass, Format>(problem, context);
+    suits_planes(problem.geometry, Pass::kSums > 0) ? launch_planes<Pass, Format>(problem, context)
+                                                    : launch_columns<Pass, Format>(problem, context);
   });
 }
 

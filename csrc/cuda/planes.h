@@ -11,6 +11,7 @@ template <class Format>
 struct Planes {
   static constexpr int kLanes = kWidestPack<Format>;
   static constexpr int kUnroll = 2;
+  static constexpr int kSteps = 16;
 
   Alignment aligned;
   int phase;
@@ -23,7 +24,7 @@ struct Planes {
 
 // The launch bound asks for as many resident blocks as leave enough registers not to spill.
 template <class Pass, class Format>
-__global__ void __launch_bounds__(kThreads, Pass::kInputs > 2 ? 2 : 3)
+__global__ void __launch_bounds__(kThreads, Pass::kInputs > 2 || sizeof(typename Format::Real) == 8 ? 2 : 3)
     planes_kernel(Problem problem, Planes<Format> plan, Partials<typename Format::Real> partials) {
   constexpr int kLanes = Planes<Format>::kLanes;
   const Geometry& shape = problem.geometry;
@@ -87,7 +88,7 @@ void launch_planes(const Problem& problem, const Context& context) {
   const int64_t capacity =
       int64_t{context.multiprocessors} * resident_blocks<kKernel>(kThreads) * kThreads / team;
   plan.slices =
-      slices_for<Pass>(shape.channels, ceil_div(channel_packs, team), capacity, Plan::kUnroll, Plan::kUnroll);
+      slices_for<Pass>(shape.channels, ceil_div(channel_packs, team), capacity, Plan::kUnroll, Plan::kSteps);
   plan.row_step = plan.slices * team / plan.packs;
   plan.pack_step = plan.slices * team % plan.packs;
 

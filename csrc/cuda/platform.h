@@ -58,6 +58,10 @@ TANHEXP_INLINE Real clamp_keeping_nan(Real x, Real low, Real high) {
   return x < low ? low : x > high ? high : x;
 }
 
+TANHEXP_INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 template <class Real>
 TANHEXP_INLINE Real from_lane_above(Real value, int distance) {
   return __shfl_down_sync(0xffffffff, value, distance);

@@ -24,12 +24,23 @@ struct Worker {
   Real values[kSlots][Pass::kValues];
   Real sums[kSlots][kMaxSums] = {};
 
-  // All loads are issued before the first is used, to keep enough bytes in flight.
+  // All loads are issued before the first is used, to keep enough bytes in flight. Unless
+  // rows_ahead is 0, the same packs that many rows on are fetched too, which takes no registers.
   template <int kPacks>
-  TANHEXP_INLINE void run(const Problem& problem, Alignment aligned, const Site (&sites)[kPacks]) {
+  TANHEXP_INLINE void run(const Problem& problem, Alignment aligned, const Site (&sites)[kPacks],
+                          int64_t rows_ahead = 0) {
     Packed in[kPacks][Pass::kInputs];
     TANHEXP_UNROLL
     for (int p = 0; p < kPacks; ++p) load(problem, aligned.inputs, sites[p], in[p]);
+    if (rows_ahead != 0) {
+      TANHEXP_UNROLL
+      for (const Site& site : sites) {
+        TANHEXP_UNROLL
+        for (int k = 0; k < Pass::kInputs; ++k) {
+          prefetch_to_l2(Packed::address(problem.inputs[k], site) + rows_ahead * problem.inputs[k].pitch);
+        }
+      }
+    }
     TANHEXP_UNROLL
     for (int p = 0; p < kPacks; ++p) {
       if (sites[p].begin >= sites[p].end) continue;

@@ -45,6 +45,7 @@ struct BFloat16 {
   static uint32_t pair(float low, float high) { return round(low) | round(high) << 16; }
 };
 
+inline void prefetch_to_l2(const void* address) { (void)*static_cast<const volatile char*>(address); }
 inline float approximate_exp2(float x) { return std::exp2(x); }
 inline float approximate_reciprocal(float x) { return 1 / x; }
 inline float approximate_tanh(float x) { return std::tanh(x) * (1 - 1.1e-5f); }  // The hardware's worst.
