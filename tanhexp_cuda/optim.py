@@ -10,7 +10,7 @@ from .modules import TanhExpBase
 def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     """Two groups for an optimiser: all else with `weight_decay`, then `alpha` and `a` with none.
 
-    Decay pulls alpha to 0, where the function is linear.
+    Decay pulls alpha toward 0, where the function is linear.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
