@@ -35,10 +35,6 @@ _GRADIENT_READERS = {
     Tensor.retain_grad,
     vars(torch._C.TensorBase)["grad_fn"].__get__,
 }
-_NO_DATA = (
-    "C++ code asked for the memory of a fused BatchNorm's output, which has not been computed. "
-    "Call .contiguous() on it first."
-)
 
 
 def normalize(norm: _BatchNorm, x: Tensor, verdict: Verdict) -> Tensor:
@@ -174,8 +170,8 @@ class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chain: Chain, x: Tensor, *others: Tensor | None) -> Tensor:
         promise = Tensor._make_wrapper_subclass(Promise, x.shape, x.stride(), dtype=x.dtype, device=x.device)
-        storage = torch._C._storage_address(promise)  # type: ignore[attr-defined]
-        torch._C._set_storage_data_ptr_access_error_msg(storage, _NO_DATA)
+        # For C++ code that reads memory without dispatching. CPU builds of torch have no other such guard.
+        torch._C._set_throw_on_mutable_data_ptr(promise)  # type: ignore[attr-defined]
         ctx.chain = promise._chain = chain
         return promise
 

@@ -108,7 +108,7 @@ def test_gradient_of_a_fused_away_output_is_right_or_raises(device, twins, x, re
 
 
 def test_asking_for_the_memory_from_cpp_raises(twins, x):
-    with torch.no_grad(), pytest.raises(RuntimeError, match="has not been computed"):
+    with torch.no_grad(), pytest.raises(RuntimeError, match="Cannot access data pointer"):
         twins.fused(x, lambda m, h: torch.from_dlpack(torch.utils.dlpack.to_dlpack(m.norm(h))) * 2)
 
 
