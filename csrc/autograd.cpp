@@ -1,10 +1,11 @@
 // Autograd for every op, by the calling convention that _ops.py describes. First derivatives go to
 // the kernels; forward mode and higher derivatives go to the reference, which autograd can see through.
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
+
+#include "find_op.h"
 
 namespace tanhexp {
 
@@ -19,10 +20,6 @@ namespace {
 
 enum Family : int64_t { kTanhExp, kGlu, kBatchNorm };
 constexpr const char* kFamilyNames[] = {"tanhexp", "glu", "batch_norm"};
-
-OperatorHandle find_op(const std::string& name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
-}
 
 const OperatorHandle& backward_op(int64_t family) {
   static const std::vector<OperatorHandle> ops = [] {
@@ -71,48 +68,62 @@ struct Call {
 }  // namespace
 
 struct TanhExp : torch::autograd::Function<TanhExp> {
-  // `tensors` are the arguments that are present. `original` is x from before an in-place call. It is
-  // cloned outside, so that it has the history that a second derivative needs.
+  // What backward needs besides the tensors: the family, how many tensor arguments the op has, a bit for
+  // each that is present, and then the other arguments. Numbers only, as compiled autograd hashes them.
+  enum Outline { kFamily, kSlots, kPresent, kFirstNumber };
+
+  struct Overwrite {
+    Tensor original;  // x, cloned outside, so that it has the history that a second derivative needs.
+    AutogradContext* context = nullptr;
+  };
+
+  // `tensors` are the arguments that are present.
   static Tensor forward(AutogradContext* context, at::TensorList tensors, const Call* call, Family family,
-                        const Tensor* original) {
-    // The arguments with an empty Tensor for each saved one, and then the family.
-    std::vector<IValue> outline;
-    outline.reserve(call->arguments().size() + 1);
-    for (const IValue& argument : call->arguments()) {
-      outline.push_back(is_present(argument) ? IValue(Tensor()) : argument.isTensor() ? IValue() : argument);
+                        Overwrite* overwrite) {
+    const at::ArrayRef<IValue> arguments = call->arguments();
+    int64_t slots = 0, present = 0;
+    for (; arguments[slots].isTensor() || arguments[slots].isNone(); ++slots) {
+      present |= int64_t{is_present(arguments[slots])} << slots;
     }
-    outline.emplace_back(static_cast<int64_t>(family));
+    std::vector<IValue> outline;
+    outline.reserve(kFirstNumber + arguments.size() - slots);
+    for (const int64_t field : {int64_t{family}, slots, present}) outline.emplace_back(field);
+    outline.insert(outline.end(), arguments.begin() + slots, arguments.end());
     context->saved_data["outline"] = c10::ivalue::Tuple::create(std::move(outline));
 
     variable_list saved = tensors.vec();
-    if (original) saved[0] = *original;
+    if (overwrite) saved[0] = overwrite->original;
     context->save_for_backward(std::move(saved));
 
     call->run_kernel();
-    if (!original) return torch::jit::pop(call->stack).toTensor();
+    if (!overwrite) return torch::jit::pop(call->stack).toTensor();
     context->mark_dirty({tensors[0]});
+    overwrite->context = context;
     return tensors[0];
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
     const auto& outline = context->saved_data["outline"].toTupleRef().elements();
     variable_list saved = context->get_saved_variables();
+    const int64_t slots = outline[kSlots].toInt(), present = outline[kPresent].toInt();
     Stack stack;
-    stack.reserve(outline.size() + 1);
+    stack.reserve(slots + outline.size());
     stack.emplace_back(std::move(grads[0]));
     c10::List<bool> wanted;
-    size_t edge = 0;  // needs_input_grad counts only the tensors that are present.
-    for (size_t i = 0; i + 1 < outline.size(); ++i) {
-      if (outline[i].isTensor()) {
-        wanted.push_back(context->needs_input_grad(edge));
+    wanted.reserve(slots);
+    // needs_input_grad counts only the tensors that are present.
+    for (int64_t slot = 0, edge = 0; slot < slots; ++slot) {
+      const bool is_saved = present >> slot & 1;
+      wanted.push_back(is_saved && context->needs_input_grad(edge));
+      if (is_saved) {
         stack.emplace_back(std::move(saved[edge++]));
       } else {
-        if (outline[i].isNone()) wanted.push_back(false);
-        stack.push_back(outline[i]);
+        stack.emplace_back();
       }
     }
+    stack.insert(stack.end(), outline.begin() + kFirstNumber, outline.end());
     stack.emplace_back(std::move(wanted));
-    backward_op(outline.back().toInt()).callBoxed(stack);
+    backward_op(outline[kFamily].toInt()).callBoxed(stack);
 
     const at::ArrayRef<IValue> computed = stack.back().toListRef();
     variable_list gradients(saved.size() + 3);  // One for each of forward's arguments.
@@ -137,13 +148,13 @@ void prepare_to_overwrite(const Call& call) {
   }
 }
 
-template <Family kFamily, bool kInplace = false>
+template <Family kOp, bool kInplace = false>
 void forward_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const Call call{op, keys, *stack};
   if (call.has_tangent()) return call.run_reference();
   if (!call.needs_graph()) return call.run_kernel();
 
-  if (kFamily == kBatchNorm) {
+  if (kOp == kBatchNorm) {
     const bool training = stack->back().toBool();
     for (const auto statistic : {stack->end() - 6, stack->end() - 5}) {
       TORCH_CHECK_VALUE(!statistic->toTensor().requires_grad(), "mean and var must not require grad");
@@ -158,10 +169,12 @@ void forward_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
   }
   const at::TensorList tensors = present;
   if (kInplace) {
-    const Tensor original = tensors[0].clone();
-    TanhExp::apply(tensors, &call, kFamily, &original);
+    TanhExp::Overwrite overwrite{tensors[0].clone()};
+    TanhExp::apply(tensors, &call, kOp, &overwrite);
+    overwrite.context->mark_dirty(
+        {});  // The mark has been used, and compiled autograd refuses one left over.
   } else {
-    Tensor y = TanhExp::apply(tensors, &call, kFamily, static_cast<const Tensor*>(nullptr));
+    Tensor y = TanhExp::apply(tensors, &call, kOp, static_cast<TanhExp::Overwrite*>(nullptr));
     stack->emplace_back(std::move(y));
   }
 }

@@ -1,11 +1,11 @@
 // The eager entry points, which reach the dispatcher faster than torch.ops does. Each returns None,
 // having done nothing, unless its arguments are valid plain tensors and numbers on a device with kernels.
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "arguments.h"
+#include "find_op.h"
 
 namespace tanhexp {
 namespace {
@@ -60,10 +60,6 @@ class Parser {
   // A trace should hold the reference's ops, not a split into ours.
   bool plain_ = !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
 };
-
-c10::OperatorHandle find_op(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-}
 
 template <class... Arguments>
 Stack call(const c10::OperatorHandle& op, const Arguments&... arguments) {

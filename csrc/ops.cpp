@@ -1,5 +1,6 @@
 // The CPU and CUDA kernels of the ops that _ops.py defines: check, allocate, and run the passes.
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/OpMathType.h>
 #include <ATen/ops/empty.h>
@@ -24,10 +25,11 @@ void require_gradient(const Tensor& grad, const Tensor& y, Wanted wanted, size_t
   require(valid_full_size(grad, y) && wanted.size() == tensor_count);
 }
 
-// at::empty_like, less one trip through the dispatcher.
+// at::empty_like, with fewer trips through the dispatcher.
 Tensor allocate_like(const Tensor& x) {
-  return x.is_non_overlapping_and_dense() ? at::empty_strided(x.sizes(), x.strides(), x.options())
-                                          : at::empty_like(x);
+  if (!x.is_non_overlapping_and_dense()) return at::empty_like(x);
+  if (x.is_cpu()) return at::detail::empty_strided_cpu(x.sizes(), x.strides(), x.scalar_type());
+  return at::empty_strided(x.sizes(), x.strides(), x.options());
 }
 
 Tensor allocate_like_if(bool wanted, const Tensor& x) { return wanted ? allocate_like(x) : Tensor(); }

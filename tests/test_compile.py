@@ -133,6 +133,18 @@ def test_a_new_number_for_alpha_is_not_mistaken_for_the_old(device):
         assert_matches(compiled(x, alpha, a, bias=bias), expected)
 
 
+@pytest.mark.parametrize("op", ["inplace", "glu", "norm_residual"])
+def test_compiled_autograd_of_an_eager_forward(op, device):
+    for parameters in ("fixed", "per_channel"):
+        form = Form(op, parameters, dim=-1 if op == "glu" else 1)
+        tensors = form.inputs(device)
+        expected = torch.autograd.grad(form.exact(*tensors).square().sum(), tensors)
+        loss = form(*tensors).square().sum()
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda loss: loss.backward(), backend="aot_eager")(loss)
+        assert_matches([tensor.grad for tensor in tensors], list(expected))
+
+
 def test_inference_mode(device):
     model, inputs = Layers(SAMPLE, device).eval(), batch(device)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
