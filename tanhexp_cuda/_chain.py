@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ._ops import split_coefficients
+from ._ops import call
 from .batch_norm import NormArguments, is_plain_tensor
 
 _ops = torch.ops.tanhexp_cuda
@@ -80,9 +80,8 @@ class Chain:
 
     def fused(self, alpha: Tensor | float, a: Tensor | float) -> Tensor:
         x, mean, var, weight, bias, training, _, eps = self.norm
-        alpha_tensor, a_tensor, *values = split_coefficients(alpha, a)
-        tensors = (x, alpha_tensor, a_tensor, weight, bias, self.residual, mean, var)
-        return _ops.batch_norm.default(*tensors, *values, eps, training)
+        tensors = (x, alpha, a, weight, bias, self.residual, mean, var)
+        return call(_ops.batch_norm.default, tensors, eps, training)
 
     def unfused(self, x: Any, weight: Any, bias: Any, residual: Any) -> Tensor:
         if not self.is_unchanged():

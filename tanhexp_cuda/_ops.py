@@ -28,13 +28,12 @@ _SEE_THROUGH_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched", "Tracer")
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"tanhexp_cuda\.")
 
 
-def split_coefficients(
-    alpha: reference.Coefficient, a: reference.Coefficient
-) -> tuple[Tensor | None, Tensor | None, float, float]:
-    """The ops' arguments alpha, a, alpha_value and a_value."""
+def call(op: Callable[..., Tensor], tensors: Sequence[Any], *options: object) -> Tensor:
+    """Calls a differentiable op. `tensors` starts with x, alpha and a, the last two possibly numbers."""
+    x, alpha, a, *others = tensors
     alpha_tensor, alpha_value = (alpha, 0.0) if isinstance(alpha, Tensor) else (None, float(alpha))
     a_tensor, a_value = (a, 0.0) if isinstance(a, Tensor) else (None, float(a))
-    return alpha_tensor, a_tensor, alpha_value, a_value
+    return op(x, alpha_tensor, a_tensor, *others, alpha_value, a_value, *options)
 
 
 def _join_coefficients(tensor_count: int, arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -97,7 +96,7 @@ def _fake_batch_moments(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 
 def _composite_inplace(*args: Any) -> None:
-    reference.tanhexp_(*_join_coefficients(4, args))
+    reference.in_place(reference.tanhexp, *_join_coefficients(4, args))
 
 
 def _composite_batch_norm(*args: Any) -> Tensor:

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from . import _checks, _loader, reference
-from ._ops import split_coefficients
+from ._ops import call
 from .reference import Coefficient
 
 _ops = torch.ops.tanhexp_cuda
@@ -48,11 +48,9 @@ def tanhexp(
     if _is_overridden(arguments):
         return handle_torch_function(tanhexp, arguments, x, alpha, a, dim=dim, bias=bias, inplace=inplace)
     _checks.check_tanhexp(x, alpha, a, bias, dim)
-    if not _takes_op(arguments, beats_inductor=_any_per_channel(alpha, a, bias)):
-        return (reference.tanhexp_ if inplace else reference.tanhexp)(x, alpha, a, bias, dim)
-    alpha_tensor, a_tensor, *values = split_coefficients(alpha, a)
-    result: Tensor = _ops.tanhexp(x.clone() if inplace else x, alpha_tensor, a_tensor, bias, *values, dim)
-    return x.copy_(result) if inplace else result
+    takes_op = _takes_op(arguments, beats_inductor=_any_per_channel(alpha, a, bias))
+    function = _tanhexp_op if takes_op else reference.tanhexp
+    return reference.in_place(function, *arguments, dim) if inplace else function(*arguments, dim)
 
 
 def tanhexp_glu(
@@ -72,9 +70,8 @@ def tanhexp_glu(
     _checks.check_glu(gate, up, alpha, a)
     if not _takes_op(arguments, beats_inductor=up is None or _any_per_channel(alpha, a)):
         return reference.glu(gate, alpha, a, up)
-    alpha_tensor, a_tensor, *values = split_coefficients(alpha, a)
     wide_gate, up = _promoted(gate, up)
-    return _ops.glu(wide_gate, alpha_tensor, a_tensor, up, *values).to(gate.dtype)
+    return call(_ops.glu, (wide_gate, alpha, a, up)).to(gate.dtype)
 
 
 def batch_norm_tanhexp(
@@ -113,13 +110,16 @@ def batch_norm_tanhexp(
         return batch_norm_tanhexp(x, *norm, eps=eps, alpha=alpha, a=a, residual=residual)
     if not _takes_op(arguments, beats_inductor=True):
         return reference.batch_norm(*arguments, eps, training, momentum)
-    alpha_tensor, a_tensor, *values = split_coefficients(alpha, a)
     wide_x, residual = _promoted(x, residual)
     mean, var = running_mean, running_var
     if training:
         mean, var = _ops.batch_moments(wide_x.detach(), running_mean, running_var, momentum)
-    tensors = (wide_x, alpha_tensor, a_tensor, weight, bias, residual, mean, var)
-    return _ops.batch_norm(*tensors, *values, eps, training).to(x.dtype)
+    tensors = (wide_x, alpha, a, weight, bias, residual, mean, var)
+    return call(_ops.batch_norm, tensors, eps, training).to(x.dtype)
+
+
+def _tanhexp_op(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, dim: int) -> Tensor:
+    return call(_ops.tanhexp, (x, alpha, a, bias), dim)
 
 
 def _is_overridden(arguments: tuple[object, ...]) -> bool:

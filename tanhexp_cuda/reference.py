@@ -4,6 +4,8 @@ Autograd may differentiate any function here, to any order. The clamps are what 
 NaN: their derivative is a mask, which drops an `inf * 0` where a product would keep it.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,10 +23,18 @@ def tanhexp(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, 
     return _cast(_value(_biased(x, bias, dim), alpha, a, dim, x.dtype), x)
 
 
-def tanhexp_(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, dim: int) -> Tensor:
+def in_place(
+    function: Callable[..., Tensor],
+    x: Tensor,
+    alpha: Coefficient,
+    a: Coefficient,
+    bias: Tensor | None,
+    dim: int,
+) -> Tensor:
+    """Overwrites x with the result of `function`, which takes the arguments of `tanhexp`."""
     # Backward needs the inputs as they were, and a parameter may be a view of x.
-    alpha, a = (value.clone() if isinstance(value, Tensor) else value for value in (alpha, a))
-    return x.copy_(tanhexp(x.clone(), alpha, a, bias, dim))
+    copies = [value.clone() if isinstance(value, Tensor) else value for value in (x, alpha, a, bias)]
+    return x.copy_(function(*copies, dim))
 
 
 def glu(gate: Tensor, alpha: Coefficient, a: Coefficient, up: Tensor | None) -> Tensor:

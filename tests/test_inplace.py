@@ -1,5 +1,6 @@
 """inplace=True means what it means for nn.SiLU."""
 
+import numpy as np
 import oracle
 import pytest
 import torch
@@ -98,10 +99,11 @@ def test_lazily_negated_view_passes_its_gradient_on(device):
 
 
 @pytest.mark.parametrize("name", ["alpha", "a", "bias"])
-def test_gradient_of_a_parameter_that_is_a_view_of_x(device, name):
+@pytest.mark.parametrize("dim", [1, np.int64(1)], ids=["extension", "dispatcher op"])
+def test_gradient_of_a_parameter_that_is_a_view_of_x(device, name, dim):
     def function(x):
         hidden = x * 1
-        return tanhexp(hidden, **{name: hidden[0]}, inplace=True)
+        return tanhexp(hidden, **{name: hidden[0]}, dim=dim, inplace=True)
 
     x = torch.randn(3, 4, dtype=torch.float64, device=device, requires_grad=True)
     assert torch.autograd.gradcheck(function, x)
