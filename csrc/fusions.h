@@ -10,8 +10,11 @@
 
 namespace tanhexp {
 
+constexpr int kNoCentre = -1;
+
 struct Plain {
   static constexpr int kInputs = 1, kGradients = 1, kValues = 0, kSums = 0;
+  static constexpr int kCentre = kNoCentre;  // Which value is subtracted from x before it is scaled.
 
   template <class Real>
   static TANHEXP_INLINE void load_channel(const Problem&, int64_t, Real*) {}
@@ -79,6 +82,7 @@ template <bool kResidual>
 struct Norm : Plain {
   static constexpr int kInputs = 1 + kResidual, kGradients = 2, kValues = 3, kSums = 2;
   enum Value { kMean, kScale, kBias };
+  static constexpr int kCentre = kMean;
 
   template <class Real>
   static TANHEXP_INLINE Real inverse_deviation(const Problem& problem, int64_t channel) {

@@ -17,6 +17,9 @@ constexpr int kMaxInputs = 3;
 constexpr int kMaxOutputs = 2;
 constexpr int kMaxSums = 4;
 
+// A float32 sum of this many equal terms is still within 4e-6.
+constexpr int64_t kMaxTerms = 256;
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Any tensor, in memory order, is `outer` rows of `channels * inner` contiguous elements.

@@ -5,8 +5,9 @@
 //   load_channel  fills the values of one channel
 //   apply         does one lane
 //   finish        turns one channel's complete sums into its totals
-// Lanes with no data must add nothing to the sums: they get 0, or with kPadsWithValue the first value.
-// Format names the Stored type and the Real type of the arithmetic, and widens one to the other.
+// Lanes with no data must add nothing to the sums. They get 0, except that where the pass subtracts
+// the value kCentre from x, x gets padding_for() that value.
+// Format names the Stored type, its kLargest, and the Real type of the arithmetic, which it widens to.
 #pragma once
 
 #include <limits>
@@ -19,7 +20,7 @@ namespace tanhexp {
 template <class Fused>
 struct Activation {
   static constexpr int kValues = 2 + Fused::kValues;
-  static constexpr bool kPadsWithValue = false;
+  static constexpr int kCentre = Fused::kCentre == kNoCentre ? kNoCentre : 2 + Fused::kCentre;
 
   template <class Format, class Real>
   static TANHEXP_INLINE void load_channel(const Problem& problem, int64_t channel, Real* values) {
@@ -104,7 +105,7 @@ struct NormDx : Activation<Norm<false>> {
 // median of three samples from across the batch, which an outlier cannot move.
 struct Moments {
   static constexpr int kInputs = 1, kOutputs = 0, kValues = 1, kSums = 2;
-  static constexpr bool kPadsWithValue = true;
+  static constexpr int kCentre = 0;
 
   template <class Format>
   static TANHEXP_INLINE typename Format::Real sample(const Problem& problem, int64_t channel, int row_64ths,
@@ -149,6 +150,13 @@ struct Moments {
     update(problem.running_var, sums[1] * count / (count - 1));
   }
 };
+
+// No x is nearer to the centre than this once it is stored, so it overflows only if every x does.
+template <class Format, class Real>
+TANHEXP_INLINE Real padding_for(Real centre) {
+  const Real largest = Format::kLargest;
+  return centre < -largest ? -largest : centre > largest ? largest : centre;
+}
 
 template <class Pass, class Format>
 TANHEXP_INLINE void store_totals(const Problem& problem, int64_t channel, double* sums) {

@@ -10,7 +10,7 @@ import torch
 from comparison import arithmetic_type, assert_same_bits, assert_within, dtype_name, run
 from forms import DTYPES, FORMS
 
-from tanhexp_cuda import tanhexp, tanhexp_glu
+from tanhexp_cuda import batch_norm_tanhexp, tanhexp, tanhexp_glu
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 each_form = pytest.mark.parametrize("form", FORMS, ids=str)
@@ -191,3 +191,30 @@ def test_large_gradient_times_large_input_is_not_nan(device, path, dtype):
     alpha, a = (x.new_tensor([value]).requires_grad_() for value in (1.0, 0.0))
     gradients = torch.autograd.grad(tanhexp(x, alpha, a), (x, alpha, a), x.detach())
     assert [g.item() for g in gradients] == [x.item(), 0, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=dtype_name)
+@pytest.mark.parametrize("shape", [(1, 2, 701), (3, 2, 1025), (67, 3), (1001, 3)], ids=str)
+def test_lanes_past_the_end_add_nothing_when_the_mean_is_huge(device, dtype, shape):
+    """Normalised, a padding of 0 would overflow. Every real element is at the mean, and so at the bias."""
+    huge = 2.0 ** (math.frexp(torch.finfo(dtype).max)[1] - 4)
+    x = torch.full(shape, huge, device=device, dtype=dtype)
+    ones = x.new_ones(shape[1], dtype=arithmetic_type(dtype))
+    alpha, a = ones.clone().requires_grad_(), (0 * ones).requires_grad_()
+    y = batch_norm_tanhexp(x, huge * ones, 0 * ones, bias=ones / 2, alpha=alpha, a=a)
+    slopes = oracle.precise(0.5, 1, 0)[1][1:]
+    for gradient, slope in zip(torch.autograd.grad(y.sum(), (alpha, a)), slopes, strict=True):
+        assert gradient.tolist() == pytest.approx([float(slope) * x[:, 0].numel()] * shape[1], rel=1e-5)
+
+
+def test_lanes_past_the_end_add_nothing_when_the_mean_is_beyond_float16(device):
+    x = torch.full((1, 2, 701), 60_000, device=device, dtype=torch.float16)
+    weight = torch.ones(2, device=device, requires_grad=True)
+    y = batch_norm_tanhexp(x, weight.detach() * 70_000, weight.detach() * 1e8, weight)
+    expected = -701 * float(oracle.precise(-1, 1, 0)[1][0])
+    assert torch.autograd.grad(y.sum(), weight)[0].tolist() == pytest.approx([expected] * 2, rel=1e-4)
+
+
+def test_subnormal_factor_of_a_normal_result(device, path):
+    gate, up = torch.tensor([[2.0**100], [2.0**-130]], device=device)
+    assert tanhexp_glu(gate, up).item() == 2.0**-30

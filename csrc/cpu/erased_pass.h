@@ -34,15 +34,14 @@ struct ErasedPass {
       inputs = Pass::kInputs, outputs = Pass::kOutputs, values = Pass::kValues, sums = Pass::kSums;
       run_tile = cpu::run_tile<Pass, Format>;
       load_channels = load_channels_of<Pass>;
-      pads_with_value = Pass::kPadsWithValue;
+      centre = Pass::kSums > 0 ? Pass::kCentre : kNoCentre;
       if constexpr (Pass::kSums > 0) store_totals = store_totals_of<Pass>;
     });
   }
 
-  int inputs, outputs, values, sums;
+  int inputs, outputs, values, sums, centre;
   void (*run_tile)(Tile<Format>);
   void (*load_channels)(Problem, int64_t first, int64_t count, typename Format::Slots* values);
-  bool pads_with_value;
   void (*store_totals)(Problem, int64_t first, int64_t count, const double* sums) = nullptr;
 };
 

@@ -15,6 +15,7 @@ struct Format {
   using Stored = T;
   using Real = at::opmath_type<T>;
 
+  static inline const Real kLargest = std::numeric_limits<Stored>::max();
   static constexpr int64_t kStep = Lanes<Real>::kSize;
   // Small enough that a tile's buffers stay in the nearest caches.
   static constexpr int64_t kTileSize = 4096 / sizeof(Real);

@@ -10,14 +10,15 @@ namespace cpu {
 namespace {
 
 // Subnormal numbers take a slow microcode path on many x86 CPUs, and the left tail is full of them.
+// Only results are flushed: a subnormal input may still be the factor of a normal result.
 class FlushSubnormals {
 #ifdef __SSE2__
  public:
-  FlushSubnormals() { __builtin_ia32_ldmxcsr(saved_ | kFlushResults | kFlushOperands); }
+  FlushSubnormals() { __builtin_ia32_ldmxcsr(saved_ | kFlushResults); }
   ~FlushSubnormals() { __builtin_ia32_ldmxcsr(saved_); }
 
  private:
-  static constexpr unsigned kFlushResults = 0x8000, kFlushOperands = 0x40;
+  static constexpr unsigned kFlushResults = 0x8000;
   const unsigned saved_ = __builtin_ia32_stmxcsr();
 #endif
 };

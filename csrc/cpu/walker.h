@@ -50,8 +50,6 @@ class Walker {
 
  private:
   static constexpr int64_t kStep = Format::kStep;
-  // A float32 sum of this many equal terms is still within 4e-6.
-  static constexpr int64_t kMaxTerms = 256;
 
   static int64_t whole_steps(int64_t count) { return ceil_div(count, kStep) * kStep; }
 
@@ -119,7 +117,7 @@ class Walker {
     const auto direct = [&](const Operand& t) { return count % kStep == 0 && is_contiguous(t, region); };
     for (int k = 0; k < pass_.inputs; ++k) {
       const Operand& input = problem_.inputs[k];
-      tile.in[k] = direct(input) ? address(input, region) : buffered(input, region, begin, in_[k]);
+      tile.in[k] = direct(input) ? address(input, region) : buffered(k, region, begin);
       tile.next[k] = address(input, next_);
     }
     for (int k = 0; k < pass_.outputs; ++k) {
@@ -135,12 +133,18 @@ class Walker {
     }
   }
 
-  const Stored* buffered(const Operand& input, const Region& region, int64_t begin, Stored* buffer) const {
-    copy_rows(address(input, region), input.pitch, buffer, region.width, region);
-    for (int64_t i = region.rows * region.width; i % kStep != 0; ++i) {
-      buffer[i] = pass_.pads_with_value ? Stored(values_[0][strips_.planes ? 0 : begin + i]) : Stored(0);
+  const Stored* buffered(int k, const Region& region, int64_t begin) {
+    const Operand& input = problem_.inputs[k];
+    copy_rows(address(input, region), input.pitch, in_[k], region.width, region);
+    const int64_t count = region.rows * region.width, end = whole_steps(count);
+    if (k != 0 || pass_.centre == kNoCentre) {
+      std::fill(in_[k] + count, in_[k] + end, Stored(0));
+    } else if (const Real* centres = values_[pass_.centre]; strips_.planes) {
+      std::fill(in_[k] + count, in_[k] + end, Stored(padding_for<Format>(centres[0])));
+    } else {
+      for (int64_t i = count; i < end; ++i) in_[k][i] = padding_for<Format>(centres[begin + i]);
     }
-    return buffer;
+    return in_[k];
   }
 
   const Problem& problem_;

@@ -12,19 +12,20 @@ namespace tanhexp::cuda {
 template <class Format>
 struct Columns {
   // Eight lanes of values and sums would take too many registers; more rows at once make up for it.
-  static constexpr int kLanes = std::min(4, kWidestPack<Format>);
-  static constexpr int kUnroll = 32 / (kLanes * sizeof(typename Format::Stored));
+  static constexpr int kLanes = std::min(4, Format::kWidestPack);
+  static constexpr int kUnroll = std::min<int>(8, 32 / (kLanes * sizeof(typename Format::Stored)));
   static constexpr int kSteps = 64;
+  static constexpr int kResidentBlocks = kLanes == 1 && sizeof(typename Format::Real) == 4 ? 3 : 2;
 
-  Alignment aligned;
-  // Several of the problem's rows may be joined into one of these, which leaves the last one short.
-  int64_t rows, width, last_width;
+  // Several of the problem's rows may be joined into one of these, and leave a short one over.
+  int64_t whole_rows, width, short_width;
+  Deal rows;
   int joined, block_packs, block_rows;
   unsigned strips, slices;  // A block takes one slice of the rows of one strip of columns.
 };
 
 template <class Pass, class Format>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, Columns<Format>::kResidentBlocks)
     columns_kernel(Problem problem, Columns<Format> plan, Partials<typename Format::Real> partials) {
   using Real = typename Format::Real;
   constexpr int kLanes = Columns<Format>::kLanes, kUnroll = Columns<Format>::kUnroll;
@@ -32,11 +33,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t strip = blockIdx.x % plan.strips, slice = blockIdx.x / plan.strips;
   const int block_row = threadIdx.x / plan.block_packs, block_width = plan.block_packs * kLanes;
   const int64_t column = strip * block_width + threadIdx.x % plan.block_packs * kLanes;
-  const int lanes = lanes_before<kLanes>(plan.width - column);
-  const int last_lanes = lanes_before<kLanes>(plan.last_width - column);
 
   Worker<Pass, Format, kLanes, kLanes> worker;
-  if (lanes > 0 && block_row < plan.block_rows) {
+  if (column < plan.width && block_row < plan.block_rows) {
     int64_t channel = quotient(column, shape.inner);
     int position = static_cast<int>(column - channel * shape.inner);
     channel -= quotient(channel, shape.channels) * shape.channels;
@@ -48,18 +47,14 @@ __global__ void __launch_bounds__(kThreads, 2)
       if (++channel == shape.channels) channel = 0;
     }
 
-    const int64_t step = int64_t{plan.slices} * plan.block_rows;
-    const int64_t rows_ahead = in_walking_order<Pass>(kUnroll * step * plan.joined, 1);
-    for (int64_t i = slice * plan.block_rows + block_row; i < plan.rows;) {
-      Site sites[kUnroll];
-      TANHEXP_UNROLL
-      for (Site& site : sites) {
-        const int64_t row = in_walking_order<Pass>(i, plan.rows);
-        site = {row * plan.joined, column, 0, i >= plan.rows ? 0 : row == plan.rows - 1 ? last_lanes : lanes};
-        i += step;
-      }
-      const bool next_is_whole = i + (kUnroll - 1) * step < plan.rows - 1;
-      worker.run(problem, plan.aligned, sites, next_is_whole ? rows_ahead : 0);
+    const int64_t first = slice * plan.block_rows + block_row;
+    const int64_t step = in_walking_order<Pass>(int64_t{plan.slices} * plan.block_rows, 1) * plan.joined;
+    const Site start{in_walking_order<Pass>(first, plan.whole_rows) * plan.joined, column};
+    worker.template run_whole<kUnroll>(problem, start, ColumnWalk{step}, plan.rows.count_for(first));
+    if (kLanes > 1 && first == 0) {
+      const Site end[] = {
+          {plan.whole_rows * plan.joined, column, 0, lanes_before<kLanes>(plan.short_width - column)}};
+      worker.run(problem, {false, false}, end);
     }
   }
 
@@ -86,40 +81,62 @@ __global__ void __launch_bounds__(kThreads, 2)
 template <class Pass>
 int64_t rows_to_join(const Problem& problem, int lanes) {
   const int64_t width = problem.geometry.width(), rows = lanes / std::gcd(width, int64_t{lanes});
-  const auto dense = [&](const Operand& operand) { return !operand.data || operand.pitch == width; };
-  const bool all_dense = std::all_of(problem.inputs, problem.inputs + Pass::kInputs, dense) &&
-                         std::all_of(problem.outputs, problem.outputs + Pass::kOutputs, dense);
-  return all_dense && problem.geometry.outer >= 16 * rows ? rows : 1;
+  const auto has_gaps = [&](const Operand& operand) { return operand.data && operand.pitch != width; };
+  return !any_operand<Pass>(problem, has_gaps) && problem.geometry.outer >= 16 * rows ? rows : 1;
+}
+
+// Each slice leaves a row of partial sums. Together they may take a quarter of the input's bytes, or what
+// a small input needs to fill the GPU.
+template <class Pass, class Format>
+int64_t affordable_slices(const Columns<Format>& plan, const Context& context) {
+  if (Pass::kSums == 0) return plan.whole_rows;
+  const int64_t input = plan.whole_rows * plan.width * sizeof(typename Format::Stored);
+  const int64_t row_of_sums = plan.width * Pass::kSums * sizeof(typename Format::Real);
+  return std::max<int64_t>(1, std::max(input / 4, int64_t{8192} * context.multiprocessors) / row_of_sums);
 }
 
 template <class Pass, class Format>
-void launch_columns(const Problem& problem, const Context& context) {
+void launch_joined_columns(const Problem& problem, const Context& context, int64_t joined) {
   using Plan = Columns<Format>;
   constexpr auto kKernel = columns_kernel<Pass, Format>;
   const Geometry& shape = problem.geometry;
-  const int64_t joined = rows_to_join<Pass>(problem, Plan::kLanes);
 
   Plan plan;
   plan.joined = static_cast<int>(joined);
-  plan.aligned =
-      alignment_of<Pass, typename Format::Stored, Plan::kLanes>(problem, joined > 1 ? shape.width() : 0, 0);
-  plan.rows = ceil_div(shape.outer, joined);
+  plan.whole_rows = shape.outer / joined;
   plan.width = shape.width() * joined;
-  plan.last_width = shape.outer * shape.width() - (plan.rows - 1) * plan.width;
-  // A block is a warp wide, or wider if there are too few rows to keep its threads busy.
-  const int64_t packs = ceil_div(plan.width, Plan::kLanes);
-  const int64_t widest = std::max<int64_t>(kWarpSize, kThreads / ceil_div(plan.rows, 4 * Plan::kUnroll));
+  plan.short_width = shape.width() * (shape.outer % joined);
+  // A block is a warp of packs wide, or wider if there are too few rows to keep its threads busy.
+  const int64_t packs = plan.width / Plan::kLanes;
+  const int64_t widest = std::max<int64_t>(Plan::kLanes == 1 ? 4 * kWarpSize : kWarpSize,
+                                           kThreads / ceil_div(plan.whole_rows, 4 * Plan::kUnroll));
   plan.strips = static_cast<unsigned>(ceil_div(packs, widest));
   plan.block_packs = static_cast<int>(ceil_div(packs, plan.strips));
   plan.block_rows = kThreads / plan.block_packs;
   const int64_t capacity = int64_t{context.multiprocessors} * resident_blocks<kKernel>(kThreads);
-  plan.slices = static_cast<unsigned>(slices_for<Pass>(plan.strips, ceil_div(plan.rows, plan.block_rows),
-                                                       capacity, Plan::kUnroll, Plan::kSteps));
+  const int64_t steps = ceil_div(plan.whole_rows, plan.block_rows);
+  const int64_t slices = slices_for<Pass>(plan.strips, steps, capacity, Plan::kUnroll, Plan::kSteps);
+  plan.slices = static_cast<unsigned>(std::min(slices, affordable_slices<Pass, Format>(plan, context)));
+  plan.rows = Deal(plan.whole_rows, int64_t{plan.slices} * plan.block_rows);
 
   const auto partials = allocate_partials<Pass, typename Format::Real>(
       context, {plan.slices * joined, shape.channels, shape.inner});
   launch(kKernel, int64_t{plan.strips} * plan.slices, kThreads, context.stream, problem, plan, partials);
   launch_totals<Pass, Format>(problem, context, partials);
+}
+
+// Where packs cannot all be whole and aligned, a thread takes one element. Moving a pack lane by lane
+// would have a warp touch each memory sector many times.
+template <class Pass, class Format>
+void launch_columns(const Problem& problem, const Context& context) {
+  constexpr int kLanes = Columns<Format>::kLanes;
+  const int64_t joined = rows_to_join<Pass>(problem, kLanes), width = problem.geometry.width();
+  const Alignment aligned = alignment_of<Pass, typename Format::Stored, kLanes>(problem, width, 0);
+  if (aligned.inputs && aligned.outputs && width * joined % kLanes == 0) {
+    launch_joined_columns<Pass, Format>(problem, context, joined);
+  } else {
+    launch_joined_columns<Pass, Unpacked<Format>>(problem, context, 1);
+  }
 }
 
 }  // namespace tanhexp::cuda

@@ -11,7 +11,7 @@ constexpr int kFlatUnroll = 2;
 
 template <class Pass, class Format>
 __global__ void __launch_bounds__(kThreads) flat_kernel(Problem problem, Alignment aligned, int phase) {
-  constexpr int kLanes = kWidestPack<Format>;
+  constexpr int kLanes = Format::kWidestPack;
   Worker<Pass, Format, kLanes, 1> worker;
   Pass::template load_channel<Format>(problem, 0, worker.values[0]);
   int64_t column = (int64_t{blockIdx.x} * kFlatUnroll * kThreads + threadIdx.x) * kLanes - phase;
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads) flat_kernel(Problem problem, Alignme
 template <class Pass, class Format>
 void launch_flat(const Problem& problem, const Context& context) {
   using Stored = typename Format::Stored;
-  constexpr int kLanes = kWidestPack<Format>;
+  constexpr int kLanes = Format::kWidestPack;
   const int phase = phase_of<Stored, kLanes>(problem);
   const int64_t count = problem.geometry.inner;
   launch(flat_kernel<Pass, Format>, ceil_div(count + phase, kFlatUnroll * kThreads * kLanes), kThreads,

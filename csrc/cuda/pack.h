@@ -1,6 +1,8 @@
 // Storage formats, and the packs of neighbouring elements that a thread moves in one instruction.
 #pragma once
 
+#include <limits>
+
 #include "cuda/device_math.h"
 
 namespace tanhexp::cuda {
@@ -14,7 +16,8 @@ struct WideFormat {
   using Real = T;
   template <bool kSummed>
   using Math = DeviceMath<T, Precision::kFull>;
-  static constexpr int kPerWord = 1;
+  static constexpr int kPerWord = 1, kWidestPack = 16 / sizeof(Stored);
+  static constexpr Real kLargest = std::numeric_limits<Real>::max();
 
   static TANHEXP_INLINE Real widen(Stored value) { return value; }
   static TANHEXP_INLINE Real lane(Word word, int) { return word; }
@@ -30,7 +33,8 @@ struct HalfFormat {
   using Real = float;
   template <bool kSummed>
   using Math = DeviceMath<float, kSummed ? Precision::kSummedHalves : Precision::kHalf>;
-  static constexpr int kPerWord = 2;
+  static constexpr int kPerWord = 2, kWidestPack = 16 / sizeof(Stored);
+  static constexpr Real kLargest = Half::kLargest;
 
   static TANHEXP_INLINE Real widen(Stored value) { return Half::low(value); }
   static TANHEXP_INLINE Real lane(Word word, int i) { return i == 0 ? Half::low(word) : Half::high(word); }
@@ -39,8 +43,21 @@ struct HalfFormat {
   static TANHEXP_INLINE Word join(const Stored* parts) { return parts[0] | Word{parts[1]} << 16; }
 };
 
+// The same storage in packs of one element, which no address misaligns.
 template <class Format>
-constexpr int kWidestPack = 16 / sizeof(typename Format::Stored);
+struct Unpacked : Format {
+  using Word = typename Format::Stored;
+  using Real = typename Format::Real;
+  static constexpr int kPerWord = 1, kWidestPack = 1;
+
+  static TANHEXP_INLINE Real lane(Word word, int) { return Format::widen(word); }
+  static TANHEXP_INLINE Word round(const Real* lanes) {
+    const Real pair[] = {lanes[0], 0};
+    return Format::part(Format::round(pair), 0);
+  }
+  static TANHEXP_INLINE Word part(Word word, int) { return word; }
+  static TANHEXP_INLINE Word join(const Word* parts) { return parts[0]; }
+};
 
 // Where a pack lies, and which of its lanes hold data. At a ragged edge the others are out of bounds.
 struct Site {

@@ -7,9 +7,6 @@
 
 namespace tanhexp::cuda {
 
-// A float32 sum of this many equal terms is still within 4e-6.
-constexpr int64_t kMaxTermsPerThread = 256;
-
 // Into how many slices to cut each of `strips` walks of `steps` steps, when the GPU runs `capacity`
 // slices at once. A pass with no sums takes about `steps_wanted` steps in each slice. One with sums
 // takes as few slices as fill the GPU evenly, since each slice leaves partial sums behind.
@@ -17,12 +14,18 @@ template <class Pass>
 int64_t slices_for(int64_t strips, int64_t steps, int64_t capacity, int unroll, int64_t steps_wanted) {
   const int64_t most = ceil_div(steps, unroll);
   if (Pass::kSums == 0) return std::min(most, std::max(ceil_div(steps, steps_wanted), capacity / strips));
-  const int64_t fewest = ceil_div(steps, kMaxTermsPerThread);
+  const int64_t fewest = ceil_div(steps, kMaxTerms);
   for (int64_t waves = ceil_div(strips * fewest, capacity);; ++waves) {
     const int64_t slices = waves * capacity / strips;
     if (slices >= most) return most;
     if (10 * slices * strips >= 9 * waves * capacity) return slices;
   }
+}
+
+template <class Pass, class Predicate>
+bool any_operand(const Problem& problem, const Predicate& predicate) {
+  return std::any_of(problem.inputs, problem.inputs + Pass::kInputs, predicate) ||
+         std::any_of(problem.outputs, problem.outputs + Pass::kOutputs, predicate);
 }
 
 template <class Stored>

@@ -9,11 +9,13 @@ namespace tanhexp::cuda {
 
 template <class Format>
 struct Planes {
-  static constexpr int kLanes = kWidestPack<Format>;
+  static constexpr int kLanes = Format::kWidestPack;
   static constexpr int kUnroll = 2;
   static constexpr int kSteps = 16;
 
   Alignment aligned;
+  bool whole;  // Whether every pack is whole and aligned.
+  Deal steps;
   int phase;
   int team_bits;
   int64_t slices;  // Of each channel.
@@ -42,7 +44,12 @@ __global__ void __launch_bounds__(kThreads, Pass::kInputs > 2 || sizeof(typename
     row = shape.outer;  // A spare team still joins its warp's shuffles.
   }
   const int64_t start = channel * shape.inner;
-  while (row < shape.outer) {
+  if (plan.whole && row < shape.outer) {
+    const PlaneWalk walk{plan.row_step, plan.pack_step * kLanes, shape.inner, pack * kLanes};
+    worker.template run_whole<Planes<Format>::kUnroll>(problem, {row, start + walk.position}, walk,
+                                                       plan.steps.count_for(first));
+  }
+  while (!plan.whole && row < shape.outer) {
     Site sites[Planes<Format>::kUnroll];
     TANHEXP_UNROLL
     for (Site& site : sites) {
@@ -78,6 +85,7 @@ void launch_planes(const Problem& problem, const Context& context) {
   plan.phase = phase_of<Stored, Plan::kLanes>(problem);
   plan.aligned = alignment_of<Pass, Stored, Plan::kLanes>(problem, shape.width(), plan.phase);
   const int max_overhang = shape.inner % Plan::kLanes == 0 ? plan.phase : Plan::kLanes - 1;
+  plan.whole = plan.aligned.inputs && plan.aligned.outputs && max_overhang == 0;
   plan.packs = ceil_div(shape.inner + max_overhang, Plan::kLanes);
   // A channel with few packs gets less than a warp.
   const int64_t channel_packs = shape.outer * plan.packs;
@@ -89,6 +97,7 @@ void launch_planes(const Problem& problem, const Context& context) {
       int64_t{context.multiprocessors} * resident_blocks<kKernel>(kThreads) * kThreads / team;
   plan.slices =
       slices_for<Pass>(shape.channels, ceil_div(channel_packs, team), capacity, Plan::kUnroll, Plan::kSteps);
+  plan.steps = Deal(channel_packs, plan.slices * team);
   plan.row_step = plan.slices * team / plan.packs;
   plan.pack_step = plan.slices * team % plan.packs;
 

@@ -5,11 +5,14 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <atomic>
+
 #include "geometry.h"
 
 namespace tanhexp::cuda {
 
 struct Float16 {
+  static constexpr float kLargest = 0x1.ffcp15f;
   static TANHEXP_INLINE float low(uint32_t pair) { return __half2float(__ushort_as_half(pair & 0xffff)); }
   static TANHEXP_INLINE float high(uint32_t pair) { return __half2float(__ushort_as_half(pair >> 16)); }
   static TANHEXP_INLINE uint32_t pair(float low, float high) {
@@ -19,6 +22,7 @@ struct Float16 {
 };
 
 struct BFloat16 {
+  static constexpr float kLargest = 0x1.fep127f;
   static TANHEXP_INLINE float low(uint32_t pair) { return __uint_as_float(pair << 16); }
   static TANHEXP_INLINE float high(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
   static TANHEXP_INLINE uint32_t pair(float low, float high) {
@@ -74,14 +78,18 @@ void launch(void (*kernel)(Arguments...), int64_t blocks, int threads, void* str
   kernel<<<static_cast<unsigned>(blocks), threads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
 }
 
+// On the current device. The order of the sums depends on it, so unlike GPUs must not share an answer.
 template <auto kKernel>
 int resident_blocks(int threads) {
-  static const int blocks = [threads] {
-    int count = 0;
-    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kKernel, threads, 0);
-    return count > 0 ? count : 1;
-  }();
-  return blocks;
+  static std::atomic<int> of_device[128];  // torch's device index is an int8_t.
+  int device = 0;
+  cudaGetDevice(&device);
+  int blocks = of_device[device];
+  if (blocks == 0) {
+    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kKernel, threads, 0);
+    of_device[device] = blocks;
+  }
+  return blocks > 0 ? blocks : 1;
 }
 
 }  // namespace tanhexp::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/pack.h"
+#include "cuda/walk.h"
 #include "passes.h"
 
 namespace tanhexp::cuda {
@@ -17,6 +18,7 @@ struct Alignment {
 // Holds a set of values and sums for each lane, or with kSlots = 1 one set for the whole pack.
 template <class Pass, class Format, int kLanes, int kSlots>
 struct Worker {
+  using Stored = typename Format::Stored;
   using Real = typename Format::Real;
   using Math = typename Format::template Math<(Pass::kSums > 0)>;
   using Packed = Pack<Format, kLanes>;
@@ -24,23 +26,60 @@ struct Worker {
   Real values[kSlots][Pass::kValues];
   Real sums[kSlots][kMaxSums] = {};
 
-  // All loads are issued before the first is used, to keep enough bytes in flight. Unless
-  // rows_ahead is 0, the same packs that many rows on are fetched too, which takes no registers.
-  template <int kPacks>
-  TANHEXP_INLINE void run(const Problem& problem, Alignment aligned, const Site (&sites)[kPacks],
-                          int64_t rows_ahead = 0) {
-    Packed in[kPacks][Pass::kInputs];
+  // Takes `count` whole, aligned packs, starting at `first`. In both loops, all of a round's loads are
+  // issued before the first is used, to keep enough bytes in flight.
+  template <int kPacks, class Walk>
+  TANHEXP_INLINE void run_whole(const Problem& problem, const Site& first, Walk walk, int count) {
+    const Stored* from[Pass::kInputs];
+    Stored* to[kMaxOutputs];
     TANHEXP_UNROLL
-    for (int p = 0; p < kPacks; ++p) load(problem, aligned.inputs, sites[p], in[p]);
-    if (rows_ahead != 0) {
+    for (int k = 0; k < Pass::kInputs; ++k) from[k] = Packed::address(problem.inputs[k], first);
+    TANHEXP_UNROLL
+    for (int k = 0; k < Pass::kOutputs; ++k) to[k] = Packed::address(problem.outputs[k], first);
+
+    for (; count > 0; count -= kPacks) {
+      Packed in[kPacks][Pass::kInputs];
+      bool wraps[kPacks];
       TANHEXP_UNROLL
-      for (const Site& site : sites) {
+      for (int p = 0; p < kPacks; ++p) {
+        wraps[p] = walk.next();
         TANHEXP_UNROLL
         for (int k = 0; k < Pass::kInputs; ++k) {
-          prefetch_to_l2(Packed::address(problem.inputs[k], site) + rows_ahead * problem.inputs[k].pitch);
+          if (p < count) in[p][k].load(from[k]);
+          from[k] += walk.distance(problem.inputs[k].pitch, wraps[p]);
+        }
+      }
+      // Fetching the next round's packs takes no registers.
+      if (Walk::kPrefetches && kLanes > 1 && count >= 2 * kPacks) {
+        TANHEXP_UNROLL
+        for (int p = 0; p < kPacks; ++p) {
+          TANHEXP_UNROLL
+          for (int k = 0; k < Pass::kInputs; ++k) {
+            prefetch_to_l2(from[k] + p * walk.distance(problem.inputs[k].pitch, false));
+          }
+        }
+      }
+      TANHEXP_UNROLL
+      for (int p = 0; p < kPacks; ++p) {
+        if (p >= count) break;
+        Real out[kMaxOutputs][kLanes];
+        compute(in[p], out);
+        TANHEXP_UNROLL
+        for (int k = 0; k < Pass::kOutputs; ++k) {
+          if (!problem.outputs[k].data) continue;
+          Packed::rounded(out[k]).store(to[k]);
+          to[k] += walk.distance(problem.outputs[k].pitch, wraps[p]);
         }
       }
     }
+  }
+
+  // Takes packs that may be ragged or unaligned.
+  template <int kPacks>
+  TANHEXP_INLINE void run(const Problem& problem, Alignment aligned, const Site (&sites)[kPacks]) {
+    Packed in[kPacks][Pass::kInputs];
+    TANHEXP_UNROLL
+    for (int p = 0; p < kPacks; ++p) load(problem, aligned.inputs, sites[p], in[p]);
     TANHEXP_UNROLL
     for (int p = 0; p < kPacks; ++p) {
       if (sites[p].begin >= sites[p].end) continue;
@@ -58,12 +97,15 @@ struct Worker {
       TANHEXP_UNROLL
       for (int k = 0; k < Pass::kInputs; ++k) in[k].load(Packed::address(problem.inputs[k], site));
     } else if (site.begin < site.end) {
-      Real padding[kLanes];
-      TANHEXP_UNROLL
-      for (int i = 0; i < kLanes; ++i) padding[i] = Pass::kPadsWithValue ? values[i % kSlots][0] : 0;
+      Real padding[kLanes] = {};
+      if constexpr (Pass::kSums > 0 && Pass::kCentre != kNoCentre) {
+        TANHEXP_UNROLL
+        for (int i = 0; i < kLanes; ++i) padding[i] = padding_for<Format>(values[i % kSlots][Pass::kCentre]);
+      }
       TANHEXP_UNROLL
       for (int k = 0; k < Pass::kInputs; ++k) {
-        in[k].load_lanes(Packed::address(problem.inputs[k], site), site, Packed::rounded(padding));
+        in[k].load_lanes(Packed::address(problem.inputs[k], site), site,
+                         k == 0 ? Packed::rounded(padding) : Packed{});
       }
     }
   }

@@ -39,6 +39,12 @@ void check(Stage stage, Fusion fusion, Geometry shape, int64_t gap, int in_offse
   };
   cuda::run_in<Format>(p, {nullptr, sms, allocate});
 
+  const size_t input_bytes = shape.outer * shape.width() * sizeof(Stored);
+  if (input_bytes > 16384u * sms && shape.per_channel() > 8 && scratch.size() * sizeof(Real) >= input_bytes) {
+    std::printf("stage %d, fusion %d: the partial sums are as large as the input\n", int(stage), int(fusion));
+    std::exit(1);
+  }
+
   const auto expect = [&](double actual, double expected, double error) {
     if (std::abs(actual - expected) <= error) return;
     std::printf("stage %d, fusion %d: %g, expected %g\n", int(stage), int(fusion), actual, expected);

@@ -32,6 +32,7 @@ inline void __syncthreads() {
 namespace tanhexp::cuda {
 
 struct Float16 {
+  static constexpr float kLargest = 0x1.ffcp15f;
   static float low(uint32_t pair) { return std::bit_cast<_Float16>(uint16_t(pair)); }
   static float high(uint32_t pair) { return low(pair >> 16); }
   static uint32_t round(float x) { return std::bit_cast<uint16_t>(_Float16(x)); }
@@ -39,6 +40,7 @@ struct Float16 {
 };
 
 struct BFloat16 {
+  static constexpr float kLargest = 0x1.fep127f;
   static float low(uint32_t pair) { return std::bit_cast<float>(pair << 16); }
   static float high(uint32_t pair) { return low(pair >> 16); }
   static uint32_t round(float x) { return (std::bit_cast<uint32_t>(x) + 0x8000) >> 16; }
