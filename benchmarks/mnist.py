@@ -4,13 +4,11 @@ All three start from the same weights and see the same batches, so their losses 
 """
 
 import argparse
-import gzip
 import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
@@ -22,11 +20,11 @@ import tanhexp_cuda
 from benchmarks import plots, timing
 from benchmarks.command import device_parser, positive
 from benchmarks.contenders import formula
-from benchmarks.papers.files import DataError, data_file
+from benchmarks.papers.files import DataError
+from benchmarks.papers.image_files import MNIST_ADDRESS, read_idx
 
 VARIANTS = ("formula", "ours", "fused")
 
-_ADDRESS = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 _BATCH = 128
 _SMOOTHING = 25  # steps
 
@@ -55,14 +53,10 @@ def network(variant: str) -> nn.Module:
 
 def load(folder: Path | None, split: str, device: str) -> tuple[Tensor, Tensor]:
     """The images and labels of `train` or `t10k`."""
-
-    def read(name: str, header: int, *shape: int) -> Tensor:
-        with data_file(folder, name if folder else f"mnist/{name}", _ADDRESS + name) as path:
-            array = np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header)
-            return torch.tensor(array.reshape(shape), device=device)
-
-    images = read(f"{split}-images-idx3-ubyte.gz", 16, -1, 1, 28, 28)
-    return images / 255, read(f"{split}-labels-idx1-ubyte.gz", 8, len(images)).long()
+    images, labels = read_idx(MNIST_ADDRESS, "" if folder else "mnist", split, folder, classes=10)
+    return torch.tensor(images, device=device).permute(0, 3, 1, 2) / 255, torch.tensor(
+        labels, device=device
+    ).long()
 
 
 def train(model: nn.Module, images: Tensor, labels: Tensor, epochs: int, name: str) -> list[float]:

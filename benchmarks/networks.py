@@ -37,14 +37,8 @@ class Gate(nn.Module):
         return self.activation(gate) * up
 
 
-class PerChannelGate(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.alpha = nn.Parameter(torch.ones(channels))
-        self.a = nn.Parameter(torch.zeros(channels))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return tanhexp_cuda.tanhexp_glu(x, alpha=self.alpha, a=self.a)
+def per_channel_gate(channels: int) -> nn.Module:
+    return TanhExpGLU(alpha=nn.Parameter(torch.ones(channels)), a=nn.Parameter(torch.zeros(channels)))
 
 
 class GatedMLP(nn.Module):
@@ -123,7 +117,7 @@ def make_variant(network: str, variant: str, examples: Tensor) -> nn.Module:
     if network == "gated_mlp" and variant == "fused":
         return GatedMLP(TanhExpGLU)
     if network == "gated_mlp" and variant == "per_channel":
-        return GatedMLP(lambda: PerChannelGate(GatedMLP.HIDDEN))
+        return GatedMLP(lambda: per_channel_gate(GatedMLP.HIDDEN))
     model = NETWORKS[network].make()
     match variant:
         case "formula":

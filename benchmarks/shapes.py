@@ -1,6 +1,7 @@
 """Rewrite shapes.csv: what the activations of well-known models are given, for one example.
 
 The sweep reads that file, so its seeds do not depend on the versions of these libraries.
+Rewriting it needs timm and transformers, which the `test` extra brings.
 """
 
 import argparse

@@ -21,11 +21,13 @@ import tanhexp_cuda
 from benchmarks.papers import anomalies, results, runner, switching, switching_report, variants
 from benchmarks.papers.activations import ACTIVATIONS
 from benchmarks.papers.files import DataError, data_file
-from benchmarks.papers.images import IMAGE_SETS, ShiftAndFlip
+from benchmarks.papers.image_files import IMAGE_SETS
+from benchmarks.papers.images import ShiftAndFlip
 from benchmarks.papers.networks import two_hidden_layers
-from benchmarks.papers.tabular import TABLES, TableTask, layer_variances
+from benchmarks.papers.tabular import TABLES, TableTask
 from benchmarks.papers.task import FOLDS, PADDING, Examples, Run, Split
 from benchmarks.papers.training import Recipe, Training, adam
+from benchmarks.papers.variances import layer_variances
 
 CPU = torch.device("cpu")
 IMAGES = 20

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .activations import Layer
-from .files import data_file
+from .files import check_shape, data_file
 from .networks import autoencoder, initialised
-from .task import Examples, Findings, Run, Split, Task, check_shape
+from .task import Examples, Findings, Run, Split, Task
 
 _ADDRESS = "https://raw.githubusercontent.com/numenta/NAB/master/"
 _NORMAL = "artificialNoAnomaly/art_daily_small_noise.csv"

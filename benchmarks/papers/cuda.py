@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _EAGER_STEPS = 3  # in which the optimizer and the libraries allocate what they keep
+_APART_FROM_WEIGHTS = 2**32  # the seed itself drew the initial weights
 
 
 def graphed(step: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
@@ -40,7 +41,7 @@ def side_by_side(loops: Sequence[Iterator[None]], seeds: Sequence[int]) -> Itera
     default = torch.cuda.default_generators[torch.cuda.current_device()]
     original = default.graphsafe_get_state()
     lanes = [
-        (loop, torch.cuda.Stream(), torch.Generator("cuda").manual_seed(seed))
+        (loop, torch.cuda.Stream(), torch.Generator("cuda").manual_seed(seed + _APART_FROM_WEIGHTS))
         for loop, seed in zip(loops, seeds, strict=True)
     ]
     try:

@@ -1,6 +1,6 @@
 """Finds a data file in the user's folder, or downloads it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -27,3 +27,8 @@ def data_file(folder: Path | None, name: str, url: str) -> Iterator[Path]:
         yield path
     except Exception as error:  # gzip, tar, zip, JPEG, CSV and JSON each have errors of their own
         raise DataError(f"{path} is damaged ({error}). Replace it with {url}") from error
+
+
+def check_shape(found: Sequence[int], expected: Sequence[int]) -> None:
+    if tuple(found) != tuple(expected):
+        raise ValueError(f"its shape is {tuple(found)}, not {tuple(expected)}")

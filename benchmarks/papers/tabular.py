@@ -1,4 +1,4 @@
-"""The 15 tabular data sets, and the per-layer variances of the second paper's case study."""
+"""The 15 tabular data sets."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch import nn
 from torchvision.ops import Permute
 
 from .activations import Layer
-from .files import data_file
-from .networks import StackedLinear, two_hidden_layers
-from .task import FOLDS, PADDING, Examples, Findings, Run, Split, Task, check_shape, majority_accuracy
+from .files import check_shape, data_file
+from .networks import two_hidden_layers
+from .task import FOLDS, PADDING, Examples, Findings, Run, Split, Task, majority_accuracy
+from .variances import layer_variances
 
 _BROWNLEE = "https://raw.githubusercontent.com/jbrownlee/Datasets/d20fcb6402ae34e653d4513b00f39257bb37ed7f/"
 _UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/"
@@ -139,22 +139,3 @@ class TableTask(Task):
 
     def findings_after(self, model: nn.Sequential, split: Split) -> Findings:
         return [{"trained_variances": variances} for variances in layer_variances(model, split.train)]
-
-
-def layer_variances(model: nn.Sequential, examples: Examples) -> list[dict[str, float]]:
-    """Per run, each hidden layer's variance of output and of d(loss)/d(input): over rows, mean of units."""
-    x, targets = examples
-    before, after = [], []
-    for layer in model:
-        if not isinstance(layer, StackedLinear | Permute):
-            before.append(x)
-            after.append(x := layer(x))
-        else:
-            x = layer(x)
-    gradients = torch.autograd.grad(cross_entropy(x, targets, reduction="sum"), before)
-    measured: dict[str, Tensor] = {f"output_{depth}": value.detach() for depth, value in enumerate(after, 1)}
-    measured |= {f"gradient_{depth}": value for depth, value in enumerate(gradients, 1)}
-    return [
-        {name: value[real, run].var(0).mean().item() for name, value in measured.items()}
-        for run, real in enumerate(targets.T != PADDING)
-    ]

@@ -1,7 +1,6 @@
 """What the training loop needs from a data set and its network."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,8 +66,3 @@ def majority_accuracy(train_labels: Tensor, validation_labels: Tensor) -> float:
     """The score of always answering with the commonest training label."""
     commonest = train_labels[train_labels != PADDING].bincount().argmax()
     return ((validation_labels == commonest).sum() / (validation_labels != PADDING).sum()).item()
-
-
-def check_shape(found: Sequence[int], expected: Sequence[int]) -> None:
-    if tuple(found) != tuple(expected):
-        raise ValueError(f"its shape is {tuple(found)}, not {tuple(expected)}")
