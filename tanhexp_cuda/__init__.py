@@ -3,10 +3,12 @@
 from ._loader import backend
 from .batch_norm import BatchNormTanhExp
 from .functional import batch_norm_tanhexp, tanhexp, tanhexp_glu
-from .fuse import fuse
+from .fuse import fuse, unfuse
 from .modules import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, TanhExpGLU
 from .optim import parameter_groups
 from .replace import replace_activations
+
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchNormTanhExp",
@@ -21,4 +23,5 @@ __all__ = [
     "replace_activations",
     "tanhexp",
     "tanhexp_glu",
+    "unfuse",
 ]

@@ -1,7 +1,7 @@
 """The arithmetic that a fused norm puts off, and the checks that it may still be done later."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ._joining import NormArguments, is_plain_tensor
 from ._ops import call
-from .batch_norm import NormArguments, is_plain_tensor
+from ._optimizer_steps import stepped_since, steps_so_far
 
 _ops = torch.ops.tanhexp_cuda
 
@@ -22,6 +23,7 @@ class Verdict:
     """Whether one norm's outputs go only to a TanhExp. None until the first is used."""
 
     fusable: bool | None = None
+    joined: bool = False  # To a neighbouring layer, with no need to wait. Only for printing.
 
 
 def is_ordinary_eager() -> bool:
@@ -63,12 +65,15 @@ class Chain:
     grad_enabled: bool
     residual: Tensor | None = None
     continued: bool = False
+    optimizer_steps: int = field(default_factory=steps_so_far)
 
     @property
     def inputs(self) -> tuple[Tensor | None, ...]:
         return self.norm.x, self.norm.weight, self.norm.bias, self.residual
 
     def is_unchanged(self) -> bool:
+        if stepped_since(self.optimizer_steps, self.inputs):
+            return False
         return all(t._version == version and t.data_ptr() == address for t, version, address in self.stamps)
 
     def can_continue(self) -> bool:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from ._chain import Chain, Verdict, can_be_stamped, stamped, with_batch_moments
 from ._checks import check_tanhexp
-from .batch_norm import begin_batch, fits_norm_channels, is_fusable_residual
+from ._joining import begin_batch, fits_norm_channels, is_fusable_residual
 from .functional import tanhexp
 
 _ADDS = {torch.add, Tensor.add, Tensor.add_}

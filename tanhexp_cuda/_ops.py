@@ -21,6 +21,9 @@ from . import reference
 
 _library = torch.library.Library("tanhexp_cuda", "DEF")
 
+# The full-size arguments besides the first.
+SHAPED_LIKE_X = ("up", "residual")
+
 # torch.func, batched gradients and jit.trace cannot look inside a C++ autograd Function.
 _SEE_THROUGH_KEYS = ("FuncTorchDynamicLayerFrontMode", "Batched", "Tracer")
 
@@ -70,7 +73,7 @@ def _define_differentiable(
 
     def fake_backward(grad: Tensor, *args: Any) -> list[Tensor]:
         # The kernels write every full-size gradient in x's layout.
-        tensors = [args[0] if name in ("up", "residual") else t for name, t in zip(names, args, strict=False)]
+        tensors = [args[0] if name in SHAPED_LIKE_X else t for name, t in zip(names, args, strict=False)]
         return [torch.empty_like(t) for t, want in zip(tensors, args[-1], strict=False) if want]
 
     _define(name, f"({arguments}) -> Tensor", lambda *args: forward(*join(args)), fake)
@@ -145,3 +148,8 @@ _define(
 # torch's own handling of lazily negated views assumes that a mutating op returns what it mutated.
 _library.impl("tanhexp_", _composite_inplace, "Negative")
 _library.impl("batch_moments", _composite_batch_moments, "Negative")
+
+# A copy that Inductor cannot remove. It drops a clone, and then saves for backward what is about to change.
+_define("snapshot", "(Tensor x) -> Tensor", Tensor.clone, _fake_like_input)
+_library.impl("snapshot", Tensor.clone, "CompositeExplicitAutograd")
+torch.library.register_autograd("tanhexp_cuda::snapshot", lambda _, grad: grad, lib=_library)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
@@ -67,6 +68,11 @@ def _is_target_function(function: Callable[..., Any], targets: Targets | None) -
     return targets is None if kind is None else _is_target(kind, targets)
 
 
+def _must_stay_positive(parent: nn.Module, name: str) -> bool:
+    """The ReLU of timm's linear attention, whose sum is a denominator."""
+    return name == "kernel_func" and any(base.__module__.startswith("timm.") for base in type(parent).__mro__)
+
+
 def find_sites(model: nn.Module, targets: Targets | None) -> list[Site]:
     """The sites that hold one of `targets`, in the order of definition."""
     visited = {model}
@@ -75,7 +81,7 @@ def find_sites(model: nn.Module, targets: Targets | None) -> list[Site]:
         parent = ancestors[0]
         # named_children() would skip the second attribute that holds the same module.
         for name, child in parent._modules.items():
-            if child is None:
+            if child is None or _must_stay_positive(parent, name):
                 continue
             if _is_target(type(child), targets):
                 yield Site(prefix + name, ancestors, child)
@@ -87,3 +93,15 @@ def find_sites(model: nn.Module, targets: Targets | None) -> list[Site]:
             yield Site(prefix + "activation", ancestors, function)
 
     return list(walk("", (model,)))
+
+
+def without(sites: list[Site], patterns: list[str], model: nn.Module) -> list[Site]:
+    """The sites that neither match one of `patterns` nor lie inside a module that does."""
+    for pattern in patterns:
+        paths = [path for path, _ in model.named_modules(remove_duplicate=False)] + [
+            site.path for site in sites
+        ]
+        if not any(fnmatchcase(path, pattern) for path in paths):
+            raise ValueError(f"exclude has {pattern!r}, which names no module of {type(model).__name__}")
+    wider = [*patterns, *(f"{pattern}.*" for pattern in patterns)]
+    return [site for site in sites if not any(fnmatchcase(site.path, pattern) for pattern in wider)]

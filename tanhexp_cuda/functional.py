@@ -5,6 +5,7 @@ a tensor subclass, a device with no kernel, a bad argument. Those calls, and com
 checked here and then go to the dispatcher op or to the reference.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from . import _checks, _loader, reference
+from ._dtensor_norm import training_as_evaluation
 from ._ops import call
 from .reference import Coefficient
 
@@ -48,9 +50,14 @@ def tanhexp(
     if _is_overridden(arguments):
         return handle_torch_function(tanhexp, arguments, x, alpha, a, dim=dim, bias=bias, inplace=inplace)
     _checks.check_tanhexp(x, alpha, a, bias, dim)
-    takes_op = _takes_op(arguments, beats_inductor=_any_per_channel(alpha, a, bias))
-    function = _tanhexp_op if takes_op else reference.tanhexp
-    return reference.in_place(function, *arguments, dim) if inplace else function(*arguments, dim)
+    takes_op = _takes_op(arguments, beats_inductor=any_per_channel(alpha, a, bias))
+    function: Callable[..., Tensor] = _tanhexp_op if takes_op else reference.tanhexp
+    if not inplace:
+        return function(*arguments, dim)
+    if _compiles_backward(arguments) and (x._base is not None or not x.requires_grad):
+        # x may share its memory with an input of the graph, which is overwritten for real.
+        return x.copy_(function(*_snapshots(arguments), dim))
+    return reference.in_place(function, *arguments, dim)
 
 
 def tanhexp_glu(
@@ -68,7 +75,7 @@ def tanhexp_glu(
     if _is_overridden(arguments):
         return handle_torch_function(tanhexp_glu, arguments, gate, up, alpha=alpha, a=a)
     _checks.check_glu(gate, up, alpha, a)
-    if not _takes_op(arguments, beats_inductor=up is None or _any_per_channel(alpha, a)):
+    if not _takes_op(arguments, beats_inductor=up is None or any_per_channel(alpha, a)):
         return reference.glu(gate, alpha, a, up)
     wide_gate, up = _promoted(gate, up)
     return call(_ops.glu, (wide_gate, alpha, a, up)).to(gate.dtype)
@@ -104,10 +111,12 @@ def batch_norm_tanhexp(
         )
     _checks.check_batch_norm(x, *options, alpha, a, residual)
     if training and _are_dtensors(arguments):
-        from ._dtensor import training_as_evaluation
-
         norm = training_as_evaluation(x, running_mean, running_var, weight, bias, momentum, eps)
         return batch_norm_tanhexp(x, *norm, eps=eps, alpha=alpha, a=a, residual=residual)
+    if not training and _compiles_backward(arguments):
+        # The statistics may be updated before backward, and no version counter would tell.
+        running_mean, running_var = _snapshots((running_mean, running_var))
+        arguments = (*arguments[:-2], running_mean, running_var)
     if not _takes_op(arguments, beats_inductor=True):
         return reference.batch_norm(*arguments, eps, training, momentum)
     wide_x, residual = _promoted(x, residual)
@@ -120,6 +129,26 @@ def batch_norm_tanhexp(
 
 def _tanhexp_op(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, dim: int) -> Tensor:
     return call(_ops.tanhexp, (x, alpha, a, bias), dim)
+
+
+def _are_plain(arguments: tuple[Any, ...]) -> bool:
+    return all(type(t) in (Tensor, torch.nn.Parameter) for t in arguments if isinstance(t, Tensor))
+
+
+def _is_exporting() -> bool:
+    # On torch 2.11, is_exporting() is true under plain torch.compile too; the flag behind it is right.
+    return torch.compiler._is_exporting_flag
+
+
+def _compiles_backward(arguments: tuple[Any, ...]) -> bool:
+    needs_graph = torch.is_grad_enabled() and any(
+        isinstance(t, Tensor) and t.requires_grad for t in arguments
+    )
+    return needs_graph and is_compiling() and not _is_exporting() and _are_plain(arguments)
+
+
+def _snapshots(values: tuple[Any, ...]) -> list[Any]:
+    return [_ops.snapshot(value) if isinstance(value, Tensor) else value for value in values]
 
 
 def _is_overridden(arguments: tuple[object, ...]) -> bool:
@@ -136,20 +165,18 @@ def _are_dtensors(arguments: tuple[Any, ...]) -> bool:
     return all(isinstance(t, DTensor) for t in arguments if isinstance(t, Tensor))
 
 
-def _any_per_channel(*values: Coefficient | None) -> bool:
+def any_per_channel(*values: Coefficient | None) -> bool:
     return any(isinstance(value, Tensor) and value.numel() != 1 for value in values)
 
 
 def _takes_op(arguments: tuple[Any, ...], *, beats_inductor: bool) -> bool:
     """Whether checked arguments, x first, go to the kernels rather than the reference."""
-    plain = all(type(t) in (Tensor, torch.nn.Parameter) for t in arguments if isinstance(t, Tensor))
-    if not plain and not _are_dtensors(arguments):
+    if not _are_plain(arguments) and not _are_dtensors(arguments):
         return False
     device = arguments[0].device
     if not is_compiling():
         return _loader.has_kernels(device) and not torch.jit.is_tracing()
-    # On torch 2.11, is_exporting() is true under plain torch.compile too; the flag behind it is right.
-    if torch.compiler._is_exporting_flag or device.type not in _loader.KERNEL_DEVICES:
+    if _is_exporting() or device.type not in _loader.KERNEL_DEVICES:
         return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # Slow to import.
 

@@ -1,5 +1,6 @@
 """`fuse`: give a model's modules a `forward` that joins each BatchNorm to the TanhExp after it."""
 
+import warnings
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from . import _loader
+from . import _loader, _optimizer_steps
 from ._chain import Verdict, is_ordinary_eager
+from ._checks import check_model
 from ._deferral import normalize
-from .batch_norm import BatchNormTanhExp, begin_batch, is_customised, is_fusable_activation, is_plain_tensor
-from .functional import batch_norm_tanhexp
+from ._joining import is_customised, is_fusable_activation, is_plain_tensor, joined
+from ._sites import find_sites
+from .batch_norm import BatchNormTanhExp
 from .modules import Activation
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -27,14 +30,28 @@ def fuse(model: Model) -> Model:
     `state_dict` keys, Parameters and hooks stay as they were, and whatever cannot be fused safely
     runs unfused. Calling `fuse` again looks for the chains afresh.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, expected an nn.Module")
+    check_model(model)
+    if not any(isinstance(module, Activation) for module in model.modules()) and find_sites(model, None):
+        warnings.warn(
+            f"fuse found no TanhExp module in {type(model).__name__}: call replace_activations first",
+            stacklevel=2,
+        )
     already_fused = {module.norm for module in model.modules() if isinstance(module, BatchNormTanhExp)}
     for module in model.modules():
         if module not in already_fused and not isinstance(module, _Fused) and _may_hold_a_chain(module):
             module.__class__ = _fused_class(module.__class__)  # type: ignore[arg-type]
         if isinstance(module, _DeferringNorm):
             module._verdict = Verdict()
+    return model
+
+
+def unfuse(model: Model) -> Model:
+    """Undo `fuse`, in place, for tools that know a layer by its exact class."""
+    check_model(model)
+    for module in model.modules():
+        if isinstance(module, _Fused):
+            vars(module).pop("_verdict", None)
+            module.__class__ = module._unfused_class
     return model
 
 
@@ -75,7 +92,7 @@ class _DeferringNorm(_Fused, _BatchNorm):
         )
 
     def extra_repr(self) -> str:
-        fusable = self._verdict.fusable
+        fusable = self._verdict.joined or self._verdict.fusable
         return super().extra_repr() + ("" if fusable is None else f", fused={fusable}")
 
 
@@ -123,7 +140,9 @@ def _can_join(x: Any, activation: nn.Module) -> bool:
 
 
 def _joined(norm: Any, activation: Any, x: Tensor) -> Tensor:
-    return batch_norm_tanhexp(*begin_batch(norm, x), alpha=activation.alpha, a=activation.a)
+    if not torch.compiler.is_compiling():
+        norm._verdict.joined = True
+    return joined(norm, activation, x)
 
 
 def _is_fusable_input(x: Any) -> bool:
@@ -136,6 +155,7 @@ def _is_fusable_input(x: Any) -> bool:
 
 @cache
 def _fused_class(original: type) -> Any:
+    _optimizer_steps.start_counting()
     mixin: type[_Fused]
     if issubclass(original, nn.Sequential):
         mixin = _FusedSequential

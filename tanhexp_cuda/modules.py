@@ -19,9 +19,9 @@ from .functional import tanhexp, tanhexp_glu
 COEFFICIENTS = ("alpha", "a")
 
 
-def _number(name: str, value: object) -> float:
+def _number(name: str, value: object, expected: str = "a number") -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+        raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
@@ -177,6 +177,10 @@ class LazyLearnableTanhExp(LazyModuleMixin, LearnableTanhExp):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        if type(inplace) is int:
+            raise TypeError(
+                f"inplace must be a bool, got {inplace}; for a known size use LearnableTanhExp({inplace})"
+            )
         options: dict[str, Any] = {"alpha": alpha, "a": a, "learn": learn, "inplace": inplace}
         super().__init__(dim=1 if dim is None else dim, device=device, dtype=dtype, **options)
         self.dim_was_given = dim is not None
@@ -216,8 +220,9 @@ class TanhExpGLU(TanhExpBase):
 
     def __init__(self, *, alpha: float | nn.Parameter = 1.0, a: float | nn.Parameter = 0.0) -> None:
         super().__init__()
-        self.alpha = alpha if isinstance(alpha, nn.Parameter) else _number("alpha", alpha)
-        self.a = a if isinstance(a, nn.Parameter) else _number("a", a)
+        expected = "a number or an nn.Parameter"
+        self.alpha = alpha if isinstance(alpha, nn.Parameter) else _number("alpha", alpha, expected)
+        self.a = a if isinstance(a, nn.Parameter) else _number("a", a, expected)
 
     def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
         return tanhexp_glu(gate, up, alpha=self.alpha, a=self.a)

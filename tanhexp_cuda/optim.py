@@ -1,9 +1,11 @@
 """Optimiser settings for the learned values."""
 
+from numbers import Real
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from ._checks import check_model
 from .modules import TanhExpBase
 
 
@@ -12,9 +14,10 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, An
 
     Decay pulls alpha toward 0, where the function is linear.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_model(model)
     # Optimisers check their own argument, but not the values in a group.
+    if not isinstance(weight_decay, Real | Tensor):
+        raise TypeError(f"weight_decay must be a number, got {type(weight_decay).__name__}")
     if not weight_decay >= 0:
         raise ValueError(f"weight_decay must be at least 0, got {weight_decay}")
     learned = {

@@ -56,11 +56,11 @@ def batch_norm(
     training: bool,
     momentum: float,
 ) -> Tensor:
-    z = normalized(x, weight, bias, running_mean, running_var, eps, training, momentum)
+    z = _normalized(x, weight, bias, running_mean, running_var, eps, training, momentum)
     return _cast(_value(z if residual is None else z + residual, alpha, a, 1, x.dtype), x)
 
 
-def normalized(
+def _normalized(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -157,23 +157,23 @@ def batch_norm_backward(
 
 def _standardized(x: Tensor, mean: Tensor, var: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """x with mean 0 and deviation 1 in each channel, and the factor that scaled it."""
-    inverse_deviation = torch.rsqrt(along(var, x, 1) + eps)
-    return (x - along(mean, x, 1)) * inverse_deviation, inverse_deviation
+    inverse_deviation = torch.rsqrt(_along(var, x, 1) + eps)
+    return (x - _along(mean, x, 1)) * inverse_deviation, inverse_deviation
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    return _biased(x if weight is None else x * along(weight, x, 1), bias, 1)
+    return _biased(x if weight is None else x * _along(weight, x, 1), bias, 1)
 
 
 def _terms(x: Tensor, alpha: Coefficient, a: Coefficient, dim: int) -> tuple[Tensor, Tensor, Tensor]:
     """alpha*x, u = exp(alpha*x) and u + a, each held within the range where it still matters."""
     if isinstance(alpha, Tensor):
-        x = x * along(alpha, x, dim)
+        x = x * _along(alpha, x, dim)
     elif alpha != 1:
         x = x * alpha
     exponent = x.clamp(*_EXPONENT_BOUNDS[x.dtype])
     u = exponent.exp()
-    argument = u + (along(a, x, dim) if isinstance(a, Tensor) else a)
+    argument = u + (_along(a, x, dim) if isinstance(a, Tensor) else a)
     return exponent, u, argument.clamp(-_SATURATION, _SATURATION)
 
 
@@ -191,7 +191,7 @@ def _value(x: Tensor, alpha: Coefficient, a: Coefficient, dim: int, result_dtype
         if isinstance(parameter, Tensor):
             # Adds 0, but lets a NaN or infinite gradient reach the parameter past the clamps' masks.
             # Inductor on torch 2.11 would fold a literal 0 away.
-            values = along(parameter, x, dim)
+            values = _along(parameter, x, dim)
             y = y + t.detach() * (values * (values - values).detach())
     return y
 
@@ -221,10 +221,10 @@ def _cast(values: Tensor, x: Tensor) -> Tensor:
 
 def _biased(x: Tensor, bias: Tensor | None, dim: int) -> Tensor:
     x = widened(x)
-    return x if bias is None else x + along(bias, x, dim)
+    return x if bias is None else x + _along(bias, x, dim)
 
 
-def along(values: Tensor, x: Tensor, dim: int) -> Tensor:
+def _along(values: Tensor, x: Tensor, dim: int) -> Tensor:
     """One value, or one per channel, in x's dtype and shaped to broadcast along `dim`."""
     shape = [-1] + [1] * (x.dim() - 1 - dim % x.dim()) if x.dim() else []
     values = _cast(values, x).reshape(shape)

@@ -11,9 +11,11 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from ._checks import check_model
 from ._example_run import Call, ExampleInputs, Visit, no_trace, observe
-from ._sites import Site, Targets, find_sites
-from .modules import LazyLearnableTanhExp, TanhExp
+from ._sites import Site, Targets, find_sites, without
+from .functional import tanhexp
+from .modules import Activation, LazyLearnableTanhExp, TanhExp
 from .per_call import PerCall
 
 Factory = Callable[[], nn.Module]
@@ -25,6 +27,7 @@ def replace_activations(
     activation: Factory | Sequence[Factory] = TanhExp,
     *,
     targets: type[nn.Module] | Iterable[type[nn.Module]] | None = None,
+    exclude: str | Iterable[str] = (),
     example_inputs: ExampleInputs | None = None,
 ) -> Model:
     """Give each activation site of `model` a new module, in place, and return `model`.
@@ -36,13 +39,14 @@ def replace_activations(
         targets: the classes to replace. By default the ReLU family, Hardswish, GELU, SiLU and
             Mish, timm's and transformers' classes for these, and the activation of
             `nn.Transformer*Layer`; never Sigmoid, Tanh or Softmax.
+        exclude: names to leave alone, with everything inside them, as `named_modules` gives them
+            or with wildcards: "head", "*.gate". A name that matches nothing raises.
         example_inputs: a tensor, a tuple of arguments or a dict of keyword arguments, which is
             run without leaving a trace. Lazy modules then come back sized, along the channel
             axis of the layer before, and a module that a block calls several times gets
             parameters for each call.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_model(model)
     if not isinstance(example_inputs, torch.Tensor | tuple | Mapping | None):
         raise TypeError(
             "example_inputs must be a tensor, a tuple of arguments or a dict of keyword "
@@ -50,11 +54,15 @@ def replace_activations(
         )
     factories = _checked_factories(activation)
     sites = find_sites(model, None if targets is None else _checked_targets(targets))
+    sites = without(sites, _checked_names(exclude), model)
     if not sites:
+        advice = (
+            "it is already converted"
+            if any(isinstance(module, Activation) for module in model.modules())
+            else "pass its activation classes as targets; functional calls such as F.relu cannot be replaced"
+        )
         warnings.warn(
-            f"replace_activations found nothing to replace in {type(model).__name__}: pass its "
-            "activation classes as targets; functional calls such as F.relu cannot be replaced",
-            stacklevel=2,
+            f"replace_activations found nothing to replace in {type(model).__name__}: {advice}", stacklevel=2
         )
         return model
 
@@ -71,7 +79,9 @@ def _checked_factories(activation: Factory | Sequence[Factory]) -> list[Factory]
     factories = list(activation) if isinstance(activation, Sequence) else [activation]
     if not factories:
         raise ValueError("activation must not be an empty sequence")
-    if any(isinstance(factory, nn.Module) or not callable(factory) for factory in factories):
+    if any(
+        isinstance(factory, nn.Module) or factory is tanhexp or not callable(factory) for factory in factories
+    ):
         raise TypeError(
             "activation must be a class or a factory, such as TanhExp or "
             f"lambda: TanhExp(alpha=0.5), or a sequence of them, got {activation!r}"
@@ -84,6 +94,13 @@ def _checked_targets(targets: type[nn.Module] | Iterable[type[nn.Module]]) -> Ta
     if not all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in kinds):
         raise TypeError(f"targets must be nn.Module classes, got {targets!r}")
     return kinds
+
+
+def _checked_names(exclude: str | Iterable[str]) -> list[str]:
+    names = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"exclude must be names of modules, got {exclude!r}")
+    return names
 
 
 @dataclass

@@ -91,7 +91,7 @@ def kernels_of(*forms):
 
 
 def assert_on_kernels(names, *forms):
-    assert {name.removesuffix("_") for name in names} - {"batch_moments"} == kernels_of(*forms)
+    assert {name.removesuffix("_") for name in names} - {"batch_moments", "snapshot"} == kernels_of(*forms)
 
 
 class Layer(nn.Module):

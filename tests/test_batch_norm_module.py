@@ -117,6 +117,11 @@ def test_refuses_a_class_for_a_module():
         BatchNormTanhExp(nn.BatchNorm1d(4), TanhExp)
 
 
+def test_refuses_swapped_arguments():
+    with pytest.raises(TypeError, match="swapped"):
+        BatchNormTanhExp(TanhExp(), nn.BatchNorm1d(4))
+
+
 class HalvedNorm(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x) / 2

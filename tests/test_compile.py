@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import oracle
 import pytest
 import torch
 from forms import FORMS, Form
@@ -119,9 +120,34 @@ def test_in_place_overwrites_the_callers_tensor(form, training, device):
         call(*inputs)
         with kernels_run() as names:
             assert_matches(call(*inputs), exact(form, *inputs))
-    assert {name.removesuffix("_") for name in names} == {"tanhexp"}
+    assert {name.removesuffix("_") for name in names} - {"snapshot"} == {"tanhexp"}
     if training:
         assert_right(call, form, inputs)
+
+
+def test_inductor_keeps_what_is_overwritten_before_backward(device, path):
+    """An input of the graph, through a view, and the statistics of a norm in eval mode."""
+
+    def overwrite(x, other, alpha, mean, var):
+        y = tanhexp_cuda.batch_norm_tanhexp(other, mean, var)
+        return y + tanhexp_cuda.tanhexp(x.view(-1), alpha, inplace=True).view_as(y)
+
+    x = torch.randn(8, 6, device=device, requires_grad=True)
+    alpha, mean, var = x.new_ones(1, requires_grad=True), x.new_zeros(6), x.new_ones(6)
+    expected = oracle.typed(x * 2 / (1 + 1e-5) ** 0.5, 1, 0) + oracle.typed(x, alpha, 0)
+    y = torch.compile(overwrite, fullgraph=True)(x * 1, x * 2, alpha, mean, var)
+    torch.nn.functional.batch_norm(x + 5, mean, var, training=True, momentum=1.0)
+    torch.testing.assert_close(*(torch.autograd.grad(output.sum(), (x, alpha)) for output in (y, expected)))
+
+
+def test_a_tensor_assigned_to_a_module_follows_a_schedule(device):
+    module, x = tanhexp_cuda.TanhExp(), torch.randn(4, 6, device=device)
+    module.alpha = torch.tensor(0.5, device=device)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    compiled(x)
+    module.alpha.fill_(2.0)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(compiled(x), oracle.typed(x, 2.0, 0))
 
 
 def test_a_new_number_for_alpha_is_not_mistaken_for_the_old(device):

@@ -26,7 +26,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 from twins import Twins, reaches_the_fused_op, step, unfused_norms
 
-from tanhexp_cuda import BatchNormTanhExp, LearnableTanhExp, TanhExp, fuse, tanhexp
+from tanhexp_cuda import BatchNormTanhExp, LearnableTanhExp, TanhExp, fuse, tanhexp, unfuse
 
 
 @pytest.fixture
@@ -294,8 +294,46 @@ def test_without_kernels_it_is_unfused(twins, x, without_kernels):
     assert twins.unfused_norms(x) == 1
 
 
+@pytest.mark.parametrize("fused_step", [False, True])
+def test_output_kept_past_its_optimizers_step_raises_once(twins, x, fused_step):
+    kept = []
+
+    def keep(block, h):
+        kept.append(block.norm(h))
+        return block.act(kept[-1])
+
+    model = twins.fused
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused_step)
+    other = torch.optim.Adam([nn.Parameter(torch.ones(1))])
+    model(x, body=keep).sum().backward()
+    model(x, body=keep).sum().backward()
+    other.step()
+    assert_close(kept[0].detach(), twins.plain.norm(twins.plain.conv(x)))
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        kept[1].sum()
+    model(x, body=keep)
+    assert type(kept[2]) is torch.Tensor
+
+
+def test_unfuse_gives_back_the_exact_classes(device, x):
+    model = nn.Sequential(nn.BatchNorm1d(4), TanhExp(), Block()).to(x).eval()
+    kinds, printed, expected = list(map(type, model.modules())), repr(model), model(x)
+    fuse(model)(x)
+    assert repr(model).count("fused=True") == 2
+    assert unfuse(model) is model
+    assert (list(map(type, model.modules())), repr(model)) == (kinds, printed)
+    assert torch.equal(model(x), expected)
+    assert b"fuse" not in pickle.dumps(model)
+
+
+def test_warns_of_a_model_that_is_not_yet_converted():
+    with pytest.warns(UserWarning, match="call replace_activations first"):
+        fuse(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()))
+
+
 def test_refuses_what_is_not_a_module():
-    with pytest.raises(TypeError, match=r"expected an nn\.Module"):
+    with pytest.raises(TypeError, match=r"model must be an nn\.Module"):
         fuse(Block)
 
 

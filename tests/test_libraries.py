@@ -148,6 +148,13 @@ def test_the_libraries_own_classes(lookup, taken, left):
     assert [name for name, module in model.items() if isinstance(module, TanhExp)] == taken.split()
 
 
+def test_the_relu_of_linear_attention_stays():
+    """It keeps a denominator positive. Replaced, it gives gradients of 1e11."""
+    model = replace_activations(timm.create_model("efficientvit_b0", num_classes=5))
+    left = [name for name, module in model.named_modules() if isinstance(module, nn.ReLU)]
+    assert [name.rpartition(".")[2] for name in left] == ["kernel_func"] * 4
+
+
 def test_a_relu_checkpoint_lacks_only_the_learned_values():
     model = llama()
     checkpoint = model.state_dict()

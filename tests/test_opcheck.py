@@ -52,7 +52,11 @@ def test_every_op_is_reached(device):
         for name in torch._C._dispatch_get_all_op_names()
         if name.startswith("tanhexp_cuda::") and not name.endswith("_reference")
     }
-    assert {op.name() for op in reached} == defined
+    assert {op.name() for op in reached} == defined - {"tanhexp_cuda::snapshot"}  # Only under compile.
+
+
+def test_snapshot(device):
+    torch.library.opcheck(ops.snapshot.default, (torch.randn(3, 4, device=device, requires_grad=True).T,))
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)

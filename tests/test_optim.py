@@ -31,5 +31,7 @@ def test_a_model_with_no_learned_values_has_the_same_two_groups():
 def test_bad_arguments():
     with pytest.raises(ValueError, match="weight_decay must be at least 0, got -1"):
         parameter_groups(nn.Linear(2, 2), -1)
+    with pytest.raises(TypeError, match="weight_decay must be a number, got NoneType"):
+        parameter_groups(nn.Linear(2, 2), None)
     with pytest.raises(TypeError, match=r"model must be an nn\.Module, got generator"):
         parameter_groups(nn.Linear(2, 2).parameters(), 0.1)

@@ -14,7 +14,7 @@ from networks import Formula, Reusing, find, formula, scatter_coefficients
 from torch import nn
 from torch.testing import assert_close
 
-from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, replace_activations
+from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, replace_activations, tanhexp
 
 pytestmark = pytest.mark.filterwarnings("error:.*(replace_activations|example_inputs)")
 
@@ -57,6 +57,29 @@ def test_warns_when_nothing_is_replaced(model):
     with pytest.warns(UserWarning, match="nothing to replace") as caught:
         assert replace_activations(model) is model
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("exclude", "left"),
+    [("0", ["0"]), ("1", ["1.0", "1.1"]), ("*.1", ["1.1"]), (["0", "1.0"], ["0", "1.0"])],
+)
+def test_excluded_names_stay(exclude, left):
+    shared = nn.ReLU()
+    model = replace_activations(nn.Sequential(shared, nn.Sequential(shared, shared), shared), exclude=exclude)
+    assert [name for name, module in model.named_modules(remove_duplicate=False) if module is shared] == left
+
+
+@pytest.mark.parametrize(("exclude", "error"), [("haed", ValueError), (nn.ReLU, TypeError), ([0], TypeError)])
+def test_a_wrong_name_to_exclude_changes_nothing(exclude, error):
+    model = nn.Sequential(nn.ReLU())
+    with pytest.raises(error, match="exclude"):
+        replace_activations(model, exclude=exclude)
+    assert type(model[0]) is nn.ReLU
+
+
+def test_says_when_the_model_is_already_converted():
+    with pytest.warns(UserWarning, match="already converted"):
+        replace_activations(nn.Sequential(TanhExp()))
 
 
 def test_a_sequence_is_cycled_in_the_order_of_definition():
@@ -264,6 +287,7 @@ def test_a_transformer_layers_function_counts_as_its_class(function, targets, re
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
+        ({"activation": tanhexp}, TypeError, "activation must be a class or a factory"),
         ({"activation": TanhExp()}, TypeError, "activation must be a class or a factory"),
         ({"activation": "tanhexp"}, TypeError, "activation must be a class or a factory"),
         ({"activation": []}, ValueError, "empty sequence"),
