@@ -21,7 +21,7 @@ SHAPES = {
     "unaligned input": (1, 1, 1500, 0, 1, 0, 1),
     "unaligned, as in place": (1, 1, 1504, 0, 3, 3, 1),
     "halves of rows": (40, 1, 24, 24, 0, 0, 1),
-    "halves of odd rows": (40, 1, 7, 7, 0, 0, 1),
+    "halves of odd rows": (300, 1, 7, 7, 0, 0, 1),
     "halves of wide odd rows": (17, 1, 301, 301, 0, 0, 1),
     "halves of rows of half packs": (33, 1, 12, 12, 0, 0, 1),
     "planes, many steps that wrap": (21, 1, 1032, 8, 0, 0, 1),

@@ -22,7 +22,8 @@ bool has_many_misaligned_rows(const Problem& problem) {
   const auto misaligned = [&](const Operand& t) {
     return t.data && (t.pitch - shape.width()) % Planes<Format>::kLanes != 0;
   };
-  return shape.outer >= 16 && shape.inner <= 1 << 16 && any_operand<Pass>(problem, misaligned);
+  const int64_t fewest_rows = Pass::kSums > 0 && shape.channels == 1 ? 256 : 16;
+  return shape.outer >= fewest_rows && shape.inner <= 1 << 16 && any_operand<Pass>(problem, misaligned);
 }
 
 template <class Format>

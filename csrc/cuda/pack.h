@@ -91,7 +91,13 @@ struct alignas(sizeof(typename Format::Stored) * kLanes) Pack {
   }
 
   TANHEXP_INLINE void load(const Stored* from) { *this = *reinterpret_cast<const Pack*>(from); }
-  TANHEXP_INLINE void store(Stored* to) const { *reinterpret_cast<Pack*>(to) = *this; }
+  TANHEXP_INLINE void store(Stored* to) const {
+    if constexpr (sizeof words == 16) {
+      store_16_bytes(to, words);
+    } else {
+      *reinterpret_cast<Pack*>(to) = *this;
+    }
+  }
 
   TANHEXP_INLINE void load_lanes(const Stored* from, const Site& site, const Pack& padding) {
     Stored parts[kLanes];

@@ -6,6 +6,7 @@
 #include <cuda_runtime.h>
 
 #include <atomic>
+#include <cstring>
 
 #include "geometry.h"
 
@@ -60,6 +61,17 @@ TANHEXP_INLINE Real clamp_keeping_nan(Real x, Real low, Real high) {
   }
 #endif
   return x < low ? low : x > high ? high : x;
+}
+
+// Beside the code for ragged packs, the compiler would split a plain assignment into a store for each word.
+template <class Word, int kWords>
+TANHEXP_INLINE void store_16_bytes(void* to, const Word (&words)[kWords]) {
+  uint4 bits;
+  static_assert(sizeof bits == sizeof words);
+  memcpy(&bits, words, sizeof bits);
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "r"(bits.x),
+               "r"(bits.y), "r"(bits.z), "r"(bits.w)
+               : "memory");
 }
 
 TANHEXP_INLINE void prefetch_to_l2(const void* address) {

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cassert>
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <vector>
 
@@ -46,6 +47,11 @@ struct BFloat16 {
   static uint32_t round(float x) { return (std::bit_cast<uint32_t>(x) + 0x8000) >> 16; }
   static uint32_t pair(float low, float high) { return round(low) | round(high) << 16; }
 };
+
+inline void store_16_bytes(void* to, const void* words) {
+  assert(reinterpret_cast<uintptr_t>(to) % 16 == 0);
+  std::memcpy(to, words, 16);
+}
 
 inline void prefetch_to_l2(const void* address) { (void)*static_cast<const volatile char*>(address); }
 inline float approximate_exp2(float x) { return std::exp2(x); }
