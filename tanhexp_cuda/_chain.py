@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from ._joining import NormArguments, is_plain_tensor
 from ._ops import call
-from ._optimizer_steps import stepped_since, steps_so_far
+from ._optimizer_steps import Moment, now, stepped_since
 
 _ops = torch.ops.tanhexp_cuda
 
@@ -65,14 +65,14 @@ class Chain:
     grad_enabled: bool
     residual: Tensor | None = None
     continued: bool = False
-    optimizer_steps: int = field(default_factory=steps_so_far)
+    made: Moment = field(default_factory=now)
 
     @property
     def inputs(self) -> tuple[Tensor | None, ...]:
         return self.norm.x, self.norm.weight, self.norm.bias, self.residual
 
     def is_unchanged(self) -> bool:
-        if stepped_since(self.optimizer_steps, self.inputs):
+        if stepped_since(self.made, self.inputs):
             return False
         return all(t._version == version and t.data_ptr() == address for t, version, address in self.stamps)
 

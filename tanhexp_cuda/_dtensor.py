@@ -67,3 +67,4 @@ def _run_on_shards(
 for _name in ("tanhexp", "glu", "batch_norm"):
     for _suffix in ("", "_backward"):
         torch.library.register_torch_dispatch(f"tanhexp_cuda::{_name}{_suffix}", DTensor, _run_on_shards)
+torch.library.register_torch_dispatch("tanhexp_cuda::snapshot", DTensor, _run_on_shards)

@@ -1,5 +1,6 @@
 """Finding the places in a model that hold an activation, and putting another there."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -37,8 +38,12 @@ class Site:
     ancestors: tuple[nn.Module, ...]  # innermost first
     original: Callable[..., Any]
 
+    @property
+    def attribute(self) -> str:
+        return self.path.rpartition(".")[2]
+
     def install(self, activation: nn.Module) -> None:
-        parent, name = self.ancestors[0], self.path.rpartition(".")[2]
+        parent, name = self.ancestors[0], self.attribute
         setattr(parent, name, activation)
         if name != "activation":
             return
@@ -96,12 +101,16 @@ def find_sites(model: nn.Module, targets: Targets | None) -> list[Site]:
 
 
 def without(sites: list[Site], patterns: list[str], model: nn.Module) -> list[Site]:
-    """The sites that neither match one of `patterns` nor lie inside a module that does."""
+    """The sites that, by any of their names, neither match a pattern nor lie inside a module that does."""
+    names: dict[nn.Module, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    names_of = {
+        site: [f"{name}.{site.attribute}".lstrip(".") for name in names[site.ancestors[0]]] for site in sites
+    }
+    known = [name for aliases in (*names.values(), *names_of.values()) for name in aliases if name]
     for pattern in patterns:
-        paths = [path for path, _ in model.named_modules(remove_duplicate=False)] + [
-            site.path for site in sites
-        ]
-        if not any(fnmatchcase(path, pattern) for path in paths):
-            raise ValueError(f"exclude has {pattern!r}, which names no module of {type(model).__name__}")
+        if not any(fnmatchcase(name, pattern) for name in known):
+            raise ValueError(f"exclude has {pattern!r}, which names nothing inside {type(model).__name__}")
     wider = [*patterns, *(f"{pattern}.*" for pattern in patterns)]
-    return [site for site in sites if not any(fnmatchcase(site.path, pattern) for pattern in wider)]
+    return [site for site in sites if not any(fnmatchcase(n, p) for n in names_of[site] for p in wider)]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
@@ -131,8 +132,9 @@ def _tanhexp_op(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | No
     return call(_ops.tanhexp, (x, alpha, a, bias), dim)
 
 
-def _are_plain(arguments: tuple[Any, ...]) -> bool:
-    return all(type(t) in (Tensor, torch.nn.Parameter) for t in arguments if isinstance(t, Tensor))
+def _suit_ops(arguments: tuple[Any, ...]) -> bool:
+    plain = all(type(t) in (Tensor, torch.nn.Parameter) for t in arguments if isinstance(t, Tensor))
+    return plain or _are_dtensors(arguments)
 
 
 def _is_exporting() -> bool:
@@ -144,7 +146,10 @@ def _compiles_backward(arguments: tuple[Any, ...]) -> bool:
     needs_graph = torch.is_grad_enabled() and any(
         isinstance(t, Tensor) and t.requires_grad for t in arguments
     )
-    return needs_graph and is_compiling() and not _is_exporting() and _are_plain(arguments)
+    if not needs_graph or not is_compiling() or _is_exporting():
+        return False
+    # The snapshot op would drop a tangent.
+    return forward_ad._current_level < 0 and _suit_ops(arguments)
 
 
 def _snapshots(values: tuple[Any, ...]) -> list[Any]:
@@ -171,7 +176,7 @@ def any_per_channel(*values: Coefficient | None) -> bool:
 
 def _takes_op(arguments: tuple[Any, ...], *, beats_inductor: bool) -> bool:
     """Whether checked arguments, x first, go to the kernels rather than the reference."""
-    if not _are_plain(arguments) and not _are_dtensors(arguments):
+    if not _suit_ops(arguments):
         return False
     device = arguments[0].device
     if not is_compiling():

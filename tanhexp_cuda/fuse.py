@@ -33,7 +33,8 @@ def fuse(model: Model) -> Model:
     check_model(model)
     if not any(isinstance(module, Activation) for module in model.modules()) and find_sites(model, None):
         warnings.warn(
-            f"fuse found no TanhExp module in {type(model).__name__}: call replace_activations first",
+            f"fuse found no TanhExp module in {type(model).__name__}: "
+            "unless its forward calls tanhexp itself, call replace_activations first",
             stacklevel=2,
         )
     already_fused = {module.norm for module in model.modules() if isinstance(module, BatchNormTanhExp)}
@@ -48,10 +49,16 @@ def fuse(model: Model) -> Model:
 def unfuse(model: Model) -> Model:
     """Undo `fuse`, in place, for tools that know a layer by its exact class."""
     check_model(model)
-    for module in model.modules():
-        if isinstance(module, _Fused):
-            vars(module).pop("_verdict", None)
-            module.__class__ = module._unfused_class
+    fused = {name: module for name, module in model.named_modules() if isinstance(module, _Fused)}
+    for name, module in fused.items():
+        if "_unfused_class" not in vars(type(module)):
+            raise ValueError(
+                f"{name or 'the model'} became a {type(module).__name__} after fuse, which "
+                "unfuse would undo: unfuse before you parametrize or shard"
+            )
+    for module in fused.values():
+        vars(module).pop("_verdict", None)
+        module.__class__ = module._unfused_class
     return model
 
 
@@ -155,7 +162,7 @@ def _is_fusable_input(x: Any) -> bool:
 
 @cache
 def _fused_class(original: type) -> Any:
-    _optimizer_steps.start_counting()
+    _optimizer_steps.start_noting()
     mixin: type[_Fused]
     if issubclass(original, nn.Sequential):
         mixin = _FusedSequential

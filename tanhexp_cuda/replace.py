@@ -40,7 +40,7 @@ def replace_activations(
             Mish, timm's and transformers' classes for these, and the activation of
             `nn.Transformer*Layer`; never Sigmoid, Tanh or Softmax.
         exclude: names to leave alone, with everything inside them, as `named_modules` gives them
-            or with wildcards: "head", "*.gate". A name that matches nothing raises.
+            or with wildcards: "head", "*gate". A name that matches nothing raises.
         example_inputs: a tensor, a tuple of arguments or a dict of keyword arguments, which is
             run without leaving a trace. Lazy modules then come back sized, along the channel
             axis of the layer before, and a module that a block calls several times gets
@@ -53,14 +53,10 @@ def replace_activations(
             f"arguments, got {type(example_inputs).__name__}"
         )
     factories = _checked_factories(activation)
-    sites = find_sites(model, None if targets is None else _checked_targets(targets))
-    sites = without(sites, _checked_names(exclude), model)
+    found = find_sites(model, None if targets is None else _checked_targets(targets))
+    sites = without(found, _checked_names(exclude), model)
     if not sites:
-        advice = (
-            "it is already converted"
-            if any(isinstance(module, Activation) for module in model.modules())
-            else "pass its activation classes as targets; functional calls such as F.relu cannot be replaced"
-        )
+        advice = "every activation is excluded" if found else _why_none_were_found(model)
         warnings.warn(
             f"replace_activations found nothing to replace in {type(model).__name__}: {advice}", stacklevel=2
         )
@@ -73,6 +69,12 @@ def replace_activations(
     for site, plan in plans.items():
         site.install(plan.assemble())
     return model
+
+
+def _why_none_were_found(model: nn.Module) -> str:
+    if any(isinstance(module, Activation) for module in model.modules()):
+        return "it is already converted"
+    return "pass its activation classes as targets; functional calls such as F.relu cannot be replaced"
 
 
 def _checked_factories(activation: Factory | Sequence[Factory]) -> list[Factory]:

@@ -21,6 +21,7 @@ from harness import (
     with_gradients,
 )
 from test_transforms import SHAPE, TRANSFORMS, differentiable_part
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import tanhexp_cuda
@@ -138,6 +139,19 @@ def test_inductor_keeps_what_is_overwritten_before_backward(device, path):
     y = torch.compile(overwrite, fullgraph=True)(x * 1, x * 2, alpha, mean, var)
     torch.nn.functional.batch_norm(x + 5, mean, var, training=True, momentum=1.0)
     torch.testing.assert_close(*(torch.autograd.grad(output.sum(), (x, alpha)) for output in (y, expected)))
+
+
+def test_forward_mode_through_a_compiled_call_in_place(device):
+    x, alpha = torch.randn(4, 6, device=device), torch.ones(1, device=device, requires_grad=True)
+
+    def tangent(x, activation):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, torch.ones_like(x))
+            return forward_ad.unpack_dual(activation(dual * 1) + dual).tangent
+
+    compiled = torch.compile(tangent, backend="aot_eager", fullgraph=True)
+    actual = compiled(x, lambda z: tanhexp_cuda.tanhexp(z, alpha, inplace=True))
+    torch.testing.assert_close(actual, tangent(x, lambda z: oracle.typed(z, alpha, 0)))
 
 
 def test_a_tensor_assigned_to_a_module_follows_a_schedule(device):

@@ -187,6 +187,18 @@ def dtensor_under_compile(mesh):
             assert_on_kernels(names, form)
 
 
+def dtensor_statistics_updated_before_a_compiled_backward(mesh):
+    form = Form("norm_eval", "fixed")
+    inputs = overflowing(form, "cpu", shape=(4, 6, 5))
+    x, weight, bias, mean, var = spread_inputs(form, inputs, mesh, Shard(0), Replicate())
+    y = torch.compile(form.__call__, fullgraph=True)(x, weight, bias, mean, var)
+    tanhexp_cuda.batch_norm_tanhexp(x.detach() + 5, mean, var, training=True, momentum=1.0)
+    gradients = torch.autograd.grad(
+        y, (x, weight, bias), spread(weights_for(y.full_tensor()), mesh, Shard(0))
+    )
+    assert_matches(whole((y, *gradients)), with_gradients(partial(exact, form), inputs))
+
+
 def dtensor_without_kernels(mesh):
     _loader.extension, _loader.KERNEL_DEVICES = None, frozenset()
     for form in SAMPLE:
@@ -200,6 +212,7 @@ SCENARIOS = [
     fsdp_with_a_bfloat16_policy,
     fsdp_with_a_bfloat16_model,
     dtensor_under_compile,  # First, so that the compiler is the one to meet the first DTensor.
+    dtensor_statistics_updated_before_a_compiled_backward,
     dtensor_shards_reach_the_kernels,
     dtensor_in_other_layouts,
     dtensor_second_derivatives,

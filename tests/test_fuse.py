@@ -294,8 +294,8 @@ def test_without_kernels_it_is_unfused(twins, x, without_kernels):
     assert twins.unfused_norms(x) == 1
 
 
-@pytest.mark.parametrize("fused_step", [False, True])
-def test_output_kept_past_its_optimizers_step_raises_once(twins, x, fused_step):
+@pytest.mark.parametrize("how", ["default", "fused", "fused and compiled"])
+def test_output_kept_past_its_optimizers_step_raises_once(twins, x, how):
     kept = []
 
     def keep(block, h):
@@ -303,13 +303,20 @@ def test_output_kept_past_its_optimizers_step_raises_once(twins, x, fused_step):
         return block.act(kept[-1])
 
     model = twins.fused
-    optimizer = torch.optim.Adam(model.parameters(), fused=fused_step)
-    other = torch.optim.Adam([nn.Parameter(torch.ones(1))])
+    optimizer = torch.optim.SGD(model.parameters(), fused="fused" in how)
+    other = torch.optim.SGD([model.act.alpha])
+    take_step = (
+        torch.compile(lambda: optimizer.step(), backend="eager") if "compiled" in how else optimizer.step
+    )
+    model(x).sum().backward()
+    take_step()
+    twins.plain.load_state_dict(model.state_dict())
     model(x, body=keep).sum().backward()
     model(x, body=keep).sum().backward()
     other.step()
     assert_close(kept[0].detach(), twins.plain.norm(twins.plain.conv(x)))
-    optimizer.step()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        take_step()
     with pytest.raises(RuntimeError, match="changed in place"):
         kept[1].sum()
     model(x, body=keep)
@@ -325,6 +332,25 @@ def test_unfuse_gives_back_the_exact_classes(device, x):
     assert (list(map(type, model.modules())), repr(model)) == (kinds, printed)
     assert torch.equal(model(x), expected)
     assert b"fuse" not in pickle.dumps(model)
+
+
+def test_a_step_that_skips_a_frozen_norm_leaves_its_kept_output_valid(twins, x):
+    model = twins.fused
+    model.zero_grad()
+    model.norm.requires_grad_(False)
+    kept = model.norm(x)
+    model.act(kept).sum().backward()
+    torch.optim.SGD(model.parameters()).step()
+    assert_close(kept, twins.plain.norm(x))
+
+
+def test_unfuse_refuses_to_undo_what_came_after_fuse():
+    model = fuse(nn.Sequential(nn.BatchNorm1d(4), TanhExp()))
+    nn.utils.parametrize.register_parametrization(model[0], "weight", nn.Softplus())
+    kinds = list(map(type, model.modules()))
+    with pytest.raises(ValueError, match="0 became a ParametrizedBatchNorm1d"):
+        unfuse(model)
+    assert list(map(type, model.modules())) == kinds
 
 
 def test_warns_of_a_model_that_is_not_yet_converted():

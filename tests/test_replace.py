@@ -69,12 +69,23 @@ def test_excluded_names_stay(exclude, left):
     assert [name for name, module in model.named_modules(remove_duplicate=False) if module is shared] == left
 
 
-@pytest.mark.parametrize(("exclude", "error"), [("haed", ValueError), (nn.ReLU, TypeError), ([0], TypeError)])
+@pytest.mark.parametrize(
+    ("exclude", "error"), [("haed", ValueError), ("", ValueError), (nn.ReLU, TypeError), ([0], TypeError)]
+)
 def test_a_wrong_name_to_exclude_changes_nothing(exclude, error):
     model = nn.Sequential(nn.ReLU())
     with pytest.raises(error, match="exclude"):
         replace_activations(model, exclude=exclude)
     assert type(model[0]) is nn.ReLU
+
+
+def test_excluded_by_any_of_its_names():
+    head = nn.Sequential(nn.ReLU())
+    model = nn.ModuleDict({"layers": nn.Sequential(nn.ReLU(), head), "head": head})
+    replace_activations(model, exclude="head")
+    assert (type(model.layers[0]), type(head[0])) == (TanhExp, nn.ReLU)
+    with pytest.warns(UserWarning, match="every activation is excluded"):
+        replace_activations(model, exclude="head.0")
 
 
 def test_says_when_the_model_is_already_converted():
