@@ -49,10 +49,17 @@ def build(name: str, case: Case, tensors: Tensors) -> Layer:
     else:
         call = _unfused(case, tensors, _typed(case, tensors))
 
+    if case.inplace:
+        call = _on_a_copy(call)
     if name == "compiled" or case.compiled:
         # With fullgraph, a graph break or the recompile limit raises and never times eager code.
         call = torch.compile(call, fullgraph=True, dynamic=False)
-    return Layer((lambda x: call(x.clone())) if case.inplace else call, leaves)
+    return Layer(call, leaves)
+
+
+def _on_a_copy(call: Function) -> Function:
+    """The copy is compiled too, like the layer before: backward refuses an overwritten graph input."""
+    return lambda x: call(x.clone())
 
 
 def _our_function(case: Case, tensors: Tensors) -> Function:

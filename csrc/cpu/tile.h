@@ -20,7 +20,7 @@ struct Format {
   // Small enough that a tile's buffers stay in the nearest caches.
   static constexpr int64_t kTileSize = 4096 / sizeof(Real);
 
-  // The extra step keeps neighbouring buffers from sharing cache sets.
+  // The extra step keeps neighbouring buffers from sharing cache sets, and gives runs.h room to overshoot.
   template <class Element>
   using Buffer = Element[kTileSize + kStep];
   using Slots = Buffer<Real>;

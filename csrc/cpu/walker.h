@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cpu/erased_pass.h"
+#include "cpu/runs.h"
 #include "cpu/strips.h"
 
 namespace tanhexp::cpu {
@@ -58,8 +59,10 @@ class Walker {
     const int64_t width = channels_ * repeats_;
     for (int k = 0; k < pass_.values; ++k) {
       Real* values = values_[k];
-      for (int64_t c = channels_ - 1; repeats_ > 1 && c >= 0; --c) {
-        std::fill_n(values + c * repeats_, repeats_, Real(values[c]));
+      if (repeats_ > 1) {
+        Real of_channel[Format::kTileSize / 2];
+        std::copy_n(values, channels_, of_channel);
+        spread_into_runs(of_channel, channels_, repeats_, values);
       }
       for (int64_t done = width; done < slots_; done *= 2) {
         std::copy_n(values, std::min(done, slots_ - done), values + done);
@@ -74,18 +77,8 @@ class Walker {
 
   void fold_sums() {
     for (int k = 0; k < pass_.sums; ++k) {
-      double* totals = totals_ + k * channels_;
       for (const Real* row = sums_[k]; row < sums_[k] + slots_; row += channels_ * repeats_) {
-        if (repeats_ == 1) {
-          for (int64_t c = 0; c < channels_; ++c) totals[c] += row[c];
-          continue;
-        }
-        for (int64_t c = 0; c < channels_; ++c) {
-          double sum = 0;
-#pragma omp simd reduction(+ : sum)
-          for (int64_t i = 0; i < repeats_; ++i) sum += row[c * repeats_ + i];
-          totals[c] += sum;
-        }
+        add_up_runs(row, channels_, repeats_, totals_ + k * channels_);
       }
     }
   }
