@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from tanhexp_cuda import LearnableTanhExp, parameter_groups
 
-RELEASES = ["0.1.0"]
+RELEASES = ["0.1.0", "0.2.0"]
 
 
 @pytest.mark.parametrize("release", RELEASES)
