@@ -202,7 +202,7 @@ def _run_compilers(
 def _sources() -> list[tuple[str, bytes]]:
     """The name and content of each file of csrc/: in the package once installed, beside it in a checkout."""
     root = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
-    paths = [path for path in root.rglob("[!.]*") if path.suffix in (".h", ".cpp", ".cu")]
+    paths = [path for path in root.rglob("[!.]*") if path.suffix in (".h", ".cuh", ".cpp", ".cu")]
     if not paths:
         raise KernelsUnavailable(f"their sources are missing from {root}. Install the package again.")
     return sorted((path.relative_to(root).as_posix(), path.read_bytes()) for path in paths)

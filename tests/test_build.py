@@ -55,7 +55,7 @@ class Checkout:
         self.root = folder / "checkout"
         self.package = self.root / "tanhexp_cuda"
         self.cache = folder / "cache"
-        self.write("tanhexp_cuda/__init__.py", "from ._loader import backend, extension")
+        self.write("tanhexp_cuda/__init__.py", "from ._loader import backend, extension\n__version__ = '1'")
         self.write("README.md", "A stand-in.")
         self.write("csrc/module.cpp", MODULE)
         self.write("csrc/answer.h", HEADER)
