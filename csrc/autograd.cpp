@@ -171,8 +171,8 @@ void forward_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
   if (kInplace) {
     TanhExp::Overwrite overwrite{tensors[0].clone()};
     TanhExp::apply(tensors, &call, kOp, &overwrite);
-    overwrite.context->mark_dirty(
-        {});  // The mark has been used, and compiled autograd refuses one left over.
+    // The mark has been used, and compiled autograd refuses one left over.
+    overwrite.context->mark_dirty({});
   } else {
     Tensor y = TanhExp::apply(tensors, &call, kOp, static_cast<TanhExp::Overwrite*>(nullptr));
     stack->emplace_back(std::move(y));
