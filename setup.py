@@ -21,12 +21,12 @@ def compile_into(destination: Path) -> None:
     # A bare stand-in for the package, whose own __init__ would compile for this machine alone.
     sys.modules[PACKAGE] = ModuleType(PACKAGE)
     sys.modules[PACKAGE].__path__ = [str(Path(__file__).resolve().parent / PACKAGE)]
-    from tanhexp_cuda import _build, _toolchain
+    from tanhexp_cuda._native import build, toolchain
 
-    for target in _build.targets(_toolchain.portable_instruction_set()):
+    for target in build.targets(toolchain.portable_instruction_set()):
         try:
-            shutil.copy(_build.cached_binary(target), destination)
-        except _toolchain.KernelsUnavailable as problem:
+            shutil.copy(build.cached_binary(target), destination)
+        except toolchain.KernelsUnavailable as problem:
             print(f"warning: no {'CUDA' if target.cuda else 'CPU'} kernels: {problem}", file=sys.stderr)
         else:
             return

@@ -34,7 +34,7 @@ const OperatorHandle& backward_op(int64_t family) {
 bool is_present(const IValue& argument) { return argument.isTensor() && argument.toTensor().defined(); }
 
 // One call of an op, whose arguments are on top of the stack.
-struct Call {
+struct OpCall {
   const OperatorHandle& op;
   c10::DispatchKeySet keys;
   Stack& stack;
@@ -78,7 +78,7 @@ struct TanhExp : torch::autograd::Function<TanhExp> {
   };
 
   // `tensors` are the arguments that are present.
-  static Tensor forward(AutogradContext* context, at::TensorList tensors, const Call* call, Family family,
+  static Tensor forward(AutogradContext* context, at::TensorList tensors, const OpCall* call, Family family,
                         Overwrite* overwrite) {
     const at::ArrayRef<IValue> arguments = call->arguments();
     int64_t slots = 0, present = 0;
@@ -137,7 +137,7 @@ struct TanhExp : torch::autograd::Function<TanhExp> {
 namespace {
 
 // The Function checks x and saves the parameters only after the kernel has run, which is too late.
-void prepare_to_overwrite(const Call& call) {
+void prepare_to_overwrite(const OpCall& call) {
   const auto first = call.stack.end() - call.arguments().size();
   const Tensor& x = first->toTensor();
   torch::autograd::check_inplace(x, /*requires_grad=*/true);
@@ -150,7 +150,7 @@ void prepare_to_overwrite(const Call& call) {
 
 template <Family kOp, bool kInplace = false>
 void forward_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  const Call call{op, keys, *stack};
+  const OpCall call{op, keys, *stack};
   if (call.has_tangent()) return call.run_reference();
   if (!call.needs_graph()) return call.run_kernel();
 
@@ -180,12 +180,12 @@ void forward_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
 }
 
 void backward_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  const Call call{op, keys, *stack};
+  const OpCall call{op, keys, *stack};
   call.needs_graph() || call.has_tangent() ? call.run_reference() : call.run_kernel();
 }
 
 void constant_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  Call{op, keys, *stack}.run_kernel();
+  OpCall{op, keys, *stack}.run_kernel();
 }
 
 TORCH_LIBRARY_IMPL(tanhexp_cuda, Autograd, library) {

@@ -1,6 +1,6 @@
 """Fused CUDA and CPU kernels for the TanhExp family, `f(x) = x*tanh(exp(alpha*x) + a)`."""
 
-from ._loader import backend
+from ._native.loader import backend
 from .batch_norm import BatchNormTanhExp
 from .functional import batch_norm_tanhexp, tanhexp, tanhexp_glu
 from .fuse import fuse, unfuse

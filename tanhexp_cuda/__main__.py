@@ -8,7 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from . import _loader, backend, tanhexp
+from . import backend, tanhexp
+from ._native import loader
 
 CHANNELS = 16
 # The batch that is timed: large enough to show the kernels, not the cost of calling them.
@@ -80,9 +81,9 @@ def main() -> int:
     for device in devices:
         print(f"{device} backend: {backend(device)}", flush=True)
     if "cuda" not in devices:
-        print(f"cuda backend: {'compiled, but there is ' if 'cuda' in _loader.KERNEL_DEVICES else ''}no GPU")
-    if _loader.extension is not None:
-        print(f"binary: {_loader.extension.__file__}")
+        print(f"cuda backend: {'compiled, but there is ' if 'cuda' in loader.KERNEL_DEVICES else ''}no GPU")
+    if loader.extension is not None:
+        print(f"binary: {loader.extension.__file__}")
     passed = [report(device) for device in devices]
     return 0 if all(passed) else 1
 

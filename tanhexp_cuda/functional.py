@@ -14,9 +14,12 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
-from . import _checks, _loader, reference
-from ._dtensor_norm import training_as_evaluation
-from ._ops import call
+from . import reference
+from ._native import loader
+from ._ops import checks
+from ._ops.definitions import call
+from ._ops.dtensor_norm import training_as_evaluation
+from ._torch_compat import is_exporting
 from .reference import Coefficient
 
 _ops = torch.ops.tanhexp_cuda
@@ -43,14 +46,14 @@ def tanhexp(
         bias: A 1-D tensor of `x.size(dim)` elements.
         inplace: Overwrite and return `x`.
     """
-    if not is_compiling() and _loader.extension is not None:
-        y: Tensor | None = _loader.extension.tanhexp(x, alpha, a, bias, dim, inplace)
+    if not is_compiling() and loader.extension is not None:
+        y: Tensor | None = loader.extension.tanhexp(x, alpha, a, bias, dim, inplace)
         if y is not None:
             return y
     arguments = (x, alpha, a, bias)
     if _is_overridden(arguments):
         return handle_torch_function(tanhexp, arguments, x, alpha, a, dim=dim, bias=bias, inplace=inplace)
-    _checks.check_tanhexp(x, alpha, a, bias, dim)
+    checks.check_tanhexp(x, alpha, a, bias, dim)
     takes_op = _takes_op(arguments, beats_inductor=any_per_channel(alpha, a, bias))
     function: Callable[..., Tensor] = _tanhexp_op if takes_op else reference.tanhexp
     if not inplace:
@@ -68,14 +71,14 @@ def tanhexp_glu(
 
     With no `up`, the last dimension of `gate` is split in two, and the first half is activated.
     """
-    if not is_compiling() and _loader.extension is not None:
-        y: Tensor | None = _loader.extension.glu(gate, alpha, a, up)
+    if not is_compiling() and loader.extension is not None:
+        y: Tensor | None = loader.extension.glu(gate, alpha, a, up)
         if y is not None:
             return y
     arguments = (gate, alpha, a, up)
     if _is_overridden(arguments):
         return handle_torch_function(tanhexp_glu, arguments, gate, up, alpha=alpha, a=a)
-    _checks.check_glu(gate, up, alpha, a)
+    checks.check_glu(gate, up, alpha, a)
     if not _takes_op(arguments, beats_inductor=up is None or any_per_channel(alpha, a)):
         return reference.glu(gate, alpha, a, up)
     wide_gate, up = _promoted(gate, up)
@@ -101,8 +104,8 @@ def batch_norm_tanhexp(
     The positional arguments are those of `torch.nn.functional.batch_norm`.
     """
     options = (running_mean, running_var, weight, bias, training, momentum, eps)
-    if not is_compiling() and _loader.extension is not None:
-        y: Tensor | None = _loader.extension.batch_norm(x, alpha, a, residual, *options)
+    if not is_compiling() and loader.extension is not None:
+        y: Tensor | None = loader.extension.batch_norm(x, alpha, a, residual, *options)
         if y is not None:
             return y
     arguments = (x, alpha, a, weight, bias, residual, running_mean, running_var)
@@ -110,7 +113,7 @@ def batch_norm_tanhexp(
         return handle_torch_function(
             batch_norm_tanhexp, arguments, x, *options, alpha=alpha, a=a, residual=residual
         )
-    _checks.check_batch_norm(x, *options, alpha, a, residual)
+    checks.check_batch_norm(x, *options, alpha, a, residual)
     if training and _are_dtensors(arguments):
         norm = training_as_evaluation(x, running_mean, running_var, weight, bias, momentum, eps)
         return batch_norm_tanhexp(x, *norm, eps=eps, alpha=alpha, a=a, residual=residual)
@@ -137,16 +140,11 @@ def _suit_ops(arguments: tuple[Any, ...]) -> bool:
     return plain or _are_dtensors(arguments)
 
 
-def _is_exporting() -> bool:
-    # On torch 2.11, is_exporting() is true under plain torch.compile too; the flag behind it is right.
-    return torch.compiler._is_exporting_flag
-
-
 def _compiles_backward(arguments: tuple[Any, ...]) -> bool:
     needs_graph = torch.is_grad_enabled() and any(
         isinstance(t, Tensor) and t.requires_grad for t in arguments
     )
-    if not needs_graph or not is_compiling() or _is_exporting():
+    if not needs_graph or not is_compiling() or is_exporting():
         return False
     # The snapshot op would drop a tangent.
     return forward_ad._current_level < 0 and _suit_ops(arguments)
@@ -165,7 +163,7 @@ def _are_dtensors(arguments: tuple[Any, ...]) -> bool:
     """Whether every tensor is a DTensor, and x, the first, has something to share out."""
     if not hasattr(arguments[0], "device_mesh") or arguments[0].numel() == 0:
         return False
-    from ._dtensor import DTensor  # The import also teaches the ops about shards.
+    from ._ops.dtensor import DTensor  # The import also teaches the ops about shards.
 
     return all(isinstance(t, DTensor) for t in arguments if isinstance(t, Tensor))
 
@@ -180,8 +178,8 @@ def _takes_op(arguments: tuple[Any, ...], *, beats_inductor: bool) -> bool:
         return False
     device = arguments[0].device
     if not is_compiling():
-        return _loader.has_kernels(device) and not torch.jit.is_tracing()
-    if _is_exporting() or device.type not in _loader.KERNEL_DEVICES:
+        return loader.has_kernels(device) and not torch.jit.is_tracing()
+    if is_exporting() or device.type not in loader.KERNEL_DEVICES:
         return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # Slow to import.
 

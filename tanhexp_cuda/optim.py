@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._checks import check_model
-from .modules import TanhExpBase
+from .modules import TanhExpBase, check_model
 
 
 def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:

@@ -5,7 +5,8 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import tanhexp_cuda
-from tanhexp_cuda import _loader, functional
+from tanhexp_cuda import functional
+from tanhexp_cuda._native import loader
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -59,8 +60,8 @@ def cuda(request):
 @pytest.fixture
 def without_kernels(device, monkeypatch):
     """Every call takes the reference, as on a machine with no compiler."""
-    monkeypatch.setattr(_loader, "extension", None)
-    monkeypatch.setattr(_loader, "KERNEL_DEVICES", frozenset())
+    monkeypatch.setattr(loader, "extension", None)
+    monkeypatch.setattr(loader, "KERNEL_DEVICES", frozenset())
 
 
 @pytest.fixture

@@ -18,7 +18,8 @@ import pytest
 import torch
 
 import tanhexp_cuda
-from tanhexp_cuda import _loader, _toolchain
+from tanhexp_cuda._native import loader as real_loader
+from tanhexp_cuda._native import toolchain
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -55,14 +56,18 @@ class Checkout:
         self.root = folder / "checkout"
         self.package = self.root / "tanhexp_cuda"
         self.cache = folder / "cache"
-        self.write("tanhexp_cuda/__init__.py", "from ._loader import backend, extension\n__version__ = '1'")
+        self.write(
+            "tanhexp_cuda/__init__.py", "from ._native.loader import backend, extension\n__version__ = '1'"
+        )
         self.write("README.md", "A stand-in.")
         self.write("csrc/module.cpp", MODULE)
         self.write("csrc/answer.h", HEADER)
         self.write("csrc/cpu/answer.cpp", "int answer() { return 42; }")
         self.write("csrc/cuda/fill.cu", KERNEL)
-        for name in ("_build.py", "_compile.py", "_loader.py", "_toolchain.py", "py.typed"):
-            shutil.copy(ROOT / "tanhexp_cuda" / name, self.package)
+        self.write("tanhexp_cuda/py.typed", "")
+        for name in ("_ops", "fuse", "replace"):
+            self.write(f"tanhexp_cuda/{name}/__init__.py", "")
+        shutil.copytree(ROOT / "tanhexp_cuda" / "_native", self.package / "_native")
         for name in ("setup.py", "pyproject.toml", "MANIFEST.in"):
             shutil.copy(ROOT / name, self.root)
 
@@ -70,12 +75,12 @@ class Checkout:
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
         (self.root / name).write_text(text)
 
-    def load(self, module="_loader", package=None):
+    def load(self, module="loader", package=None):
         """Imports `module` afresh, as a new process would, without the cost of importing torch again."""
         name = f"stand_in_{uuid.uuid4().hex}"
         sys.modules[name] = type(sys)(name)
         sys.modules[name].__path__ = [str(package or self.package)]
-        return importlib.import_module(f"{name}.{module}")
+        return importlib.import_module(f"{name}._native.{module}")
 
     def start(self, code, **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -139,7 +144,7 @@ def test_self_check_reports_the_backend_and_import_leaves_cuda_alone():
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"cpu backend: {tanhexp_cuda.backend('cpu')}" in result.stdout
-    assert _loader.extension.__file__ in result.stdout
+    assert real_loader.extension.__file__ in result.stdout
     assert result.stdout.count(" ok ") == (6 if torch.cuda.is_available() else 3)
 
 
@@ -156,7 +161,7 @@ def test_self_check_fails_on_a_wrong_gradient(monkeypatch, capsys):
 
 def test_the_name_of_a_binary_changes_with_all_that_it_depends_on(checkout, monkeypatch):
     def name(instruction_set="avx2", cuda=False):
-        return checkout.load("_build").Target(instruction_set, cuda).file_name
+        return checkout.load("build").Target(instruction_set, cuda).file_name
 
     names = [name(), name("avx512"), name(cuda=True)]
     checkout.write("csrc/.#answer.h", "an editor's lock file")
@@ -168,7 +173,7 @@ def test_the_name_of_a_binary_changes_with_all_that_it_depends_on(checkout, monk
         (torch, "__version__", "2.99.0"),
         (torch.version, "git_version", "another commit"),
         (torch.version, "cuda", "99.0"),
-        (_toolchain.sysconfig, "get_config_var", lambda _: ".cpython-399.so"),
+        (toolchain.sysconfig, "get_config_var", lambda _: ".cpython-399.so"),
     ]:
         monkeypatch.setattr(owner, attribute, value)
         names.append(name())
@@ -180,7 +185,7 @@ def test_first_import_compiles_and_later_ones_do_not_until_torch_changes(
 ):
     first = checkout.load()
     assert (first.extension.answer, first.KERNEL_DEVICES) == (42, {"cpu"})
-    assert first.backend("cpu") == _toolchain.best_instruction_set()
+    assert first.backend("cpu") == toolchain.best_instruction_set()
     assert "compiling the CPU kernels" in capsys.readouterr().err
 
     with monkeypatch.context() as patch:
@@ -218,7 +223,7 @@ def test_ranks_that_import_together_after_a_killed_build_compile_once(checkout, 
     outputs = [rank.communicate(timeout=300) for rank in [checkout.start(code) for _ in range(2)]]
     started.unlink()
     for output, errors in outputs:
-        assert json.loads(output) == [42, "cuda" in _loader.KERNEL_DEVICES, False], errors
+        assert json.loads(output) == [42, "cuda" in real_loader.KERNEL_DEVICES, False], errors
     assert sum(errors.count("tanhexp_cuda: compiling") for _, errors in outputs) == 1
     assert len(checkout.cached("*.so")) == 1 and not checkout.cached("*.build-*")
 
@@ -238,8 +243,8 @@ def test_a_cache_that_cannot_be_written_is_named(checkout):
 
 
 def test_a_damaged_binary_is_named(checkout, cpu_torch):
-    build = checkout.load("_build")
-    target = build.Target(_toolchain.best_instruction_set(), cuda=False)
+    build = checkout.load("build")
+    target = build.Target(toolchain.best_instruction_set(), cuda=False)
     binary = build._cache_folder(target) / target.file_name
     binary.parent.mkdir(parents=True)
     binary.touch()
@@ -250,14 +255,14 @@ def test_a_damaged_binary_is_named(checkout, cpu_torch):
     ("status", "output"), [(-9, ""), (1, "c++: fatal error: Killed signal terminated program cc1plus")]
 )
 def test_a_build_stopped_from_outside_is_not_remembered(checkout, monkeypatch, status, output):
-    build = checkout.load("_build")
+    build = checkout.load("build")
     monkeypatch.setattr(build, "_run_compilers", lambda *_: subprocess.CompletedProcess([], status, output))
     with pytest.raises(build.KernelsUnavailable, match="next import will try again"):
         build.cached_binary(build.Target("generic", cuda=False))
     assert not checkout.cached("*.log")
 
 
-@pytest.mark.skipif("cuda" not in _loader.KERNEL_DEVICES, reason="needs nvcc and a CUDA build of torch")
+@pytest.mark.skipif("cuda" not in real_loader.KERNEL_DEVICES, reason="needs nvcc and a CUDA build of torch")
 def test_a_failed_cuda_build_keeps_the_cpu_kernels_and_its_log(checkout, monkeypatch, capsys):
     checkout.write("csrc/cuda/fill.cu", "#error this toolkit is too old\n")
     loader = checkout.load()
@@ -290,13 +295,13 @@ def test_the_toolkit_is_found_behind_a_wrapper_and_must_match_torch(tmp_path, mo
     monkeypatch.setattr(torch.version, "cuda", "99.1")
     stale = fake_nvcc(tmp_path / "old", "98.0", tmp_path / "old")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "old"))
-    with pytest.raises(_toolchain.KernelsUnavailable) as raised:
-        _toolchain.find_cuda_toolkit()
+    with pytest.raises(toolchain.KernelsUnavailable) as raised:
+        toolchain.find_cuda_toolkit()
     assert f"{stale} is release 98.0" in str(raised.value)
     assert 'pip install "cuda-toolkit[nvcc,nvvm,crt,cccl]==99.1.*"' in str(raised.value)
 
     monkeypatch.setenv("PATH", str(fake_nvcc(tmp_path / "wrapper", "99.0", tmp_path / "real").parent))
-    assert _toolchain.find_cuda_toolkit() == tmp_path / "real"
+    assert toolchain.find_cuda_toolkit() == tmp_path / "real"
 
 
 def test_an_isolated_build_ships_the_sources_and_nothing_left_from_before(checkout):
@@ -328,8 +333,8 @@ def test_a_build_that_sees_torch_ships_a_binary_even_without_ninja(checkout, tmp
     monkeypatch.setenv("CXX", "no-such-compiler")
     loader = checkout.load(package=tmp_path / "site" / "tanhexp_cuda")
     assert Path(loader.extension.__file__).parent == tmp_path / "site" / "tanhexp_cuda"
-    assert (loader.extension.answer, loader.KERNEL_DEVICES) == (42, _loader.KERNEL_DEVICES)
-    assert loader.backend("cpu") == _toolchain.best_instruction_set().replace("avx512", "avx2")
+    assert (loader.extension.answer, loader.KERNEL_DEVICES) == (42, real_loader.KERNEL_DEVICES)
+    assert loader.backend("cpu") == toolchain.best_instruction_set().replace("avx512", "avx2")
     assert capsys.readouterr().err == ""
 
     monkeypatch.setattr(torch, "__version__", "2.99.0")

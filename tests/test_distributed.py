@@ -34,7 +34,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.parallel import DistributedDataParallel
 
 import tanhexp_cuda
-from tanhexp_cuda import _loader, functional
+from tanhexp_cuda import functional
+from tanhexp_cuda._native import loader
 
 RANKS = 2
 UNEVEN = (5, 3, 3)
@@ -200,7 +201,7 @@ def dtensor_statistics_updated_before_a_compiled_backward(mesh):
 
 
 def dtensor_without_kernels(mesh):
-    _loader.extension, _loader.KERNEL_DEVICES = None, frozenset()
+    loader.extension, loader.KERNEL_DEVICES = None, frozenset()
     for form in SAMPLE:
         for layout in layouts(form)[:2]:
             assert_sharded_form(form, mesh, *layout)

@@ -9,11 +9,6 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DTYPE_NAMES = "float16, bfloat16, float32 or float64"
 
 
-def check_model(model: object) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-
-
 def check_tanhexp(x: Tensor, alpha: object, a: object, bias: object, dim: int) -> None:
     _check_tensor("x", x)
     if not isinstance(dim, (int, numbers.Integral)):

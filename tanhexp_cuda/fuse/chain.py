@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ._joining import NormArguments, is_plain_tensor
-from ._ops import call
-from ._optimizer_steps import Moment, now, stepped_since
+from .._joining import NormArguments, is_plain_tensor
+from .._ops.definitions import call
+from .optimizer_steps import Moment, now, stepped_since
 
 _ops = torch.ops.tanhexp_cuda
 

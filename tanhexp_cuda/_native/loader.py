@@ -8,12 +8,12 @@ from types import ModuleType
 
 import torch
 
-from . import _build, _toolchain
-from ._toolchain import KernelsUnavailable
+from . import build, toolchain
+from .toolchain import KernelsUnavailable
 
 
 def _import(binary: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"{__package__}.{_build.MODULE_NAME}", binary)
+    spec = importlib.util.spec_from_file_location(f"{__package__}.{build.MODULE_NAME}", binary)
     assert spec is not None and spec.loader is not None
     try:
         module = importlib.util.module_from_spec(spec)
@@ -25,19 +25,19 @@ def _import(binary: Path) -> ModuleType:
     return module
 
 
-def _load(target: _build.Target) -> tuple[ModuleType, _build.Target]:
-    portable = _build.Target(_toolchain.portable_instruction_set(), target.cuda)
-    installed = _build.PACKAGE / portable.file_name
+def _load(target: build.Target) -> tuple[ModuleType, build.Target]:
+    portable = build.Target(toolchain.portable_instruction_set(), target.cuda)
+    installed = build.PACKAGE / portable.file_name
     if installed.exists():
         with contextlib.suppress(KernelsUnavailable):  # It may come from a newer system than this one.
             return _import(installed), portable
-    return _import(_build.cached_binary(target)), target
+    return _import(build.cached_binary(target)), target
 
 
 def _load_best() -> tuple[ModuleType | None, dict[str, str], dict[str, str]]:
     """The extension, the backend of each device type that it serves, and why it lacks the others."""
     problems = {}
-    for wanted in _build.targets(_toolchain.best_instruction_set()):
+    for wanted in build.targets(toolchain.best_instruction_set()):
         try:
             module, target = _load(wanted)
         except KernelsUnavailable as problem:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ._ops import SHAPED_LIKE_X
+from .definitions import SHAPED_LIKE_X
 
 _FULL_SIZE = ("grad", "x", "gate", *SHAPED_LIKE_X)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import reference
+from .. import reference
 
 
 def training_as_evaluation(

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import torch
 
-from . import _toolchain
-from ._toolchain import KernelsUnavailable
+from . import toolchain
+from .toolchain import KernelsUnavailable
 
-PACKAGE = Path(__file__).resolve().parent
+PACKAGE = Path(__file__).resolve().parents[1]
 MODULE_NAME = "_kernels"
 
 # What a log says when the build was stopped from outside, and so may well succeed next time.
@@ -54,7 +54,7 @@ class Target:
     def cxx_flags(self) -> list[str]:
         # No contraction, so that the rounding is that of the source, whatever the compiler.
         flags = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
-        flags += _toolchain.INSTRUCTION_SET_FLAGS[self.instruction_set].split()
+        flags += toolchain.INSTRUCTION_SET_FLAGS[self.instruction_set].split()
         return [*flags, "-DTANHEXP_WITH_CUDA"] if self.cuda else flags
 
     @property
@@ -73,8 +73,8 @@ def cached_binary(target: Target) -> Path:
     try:
         binary = _cache_folder(target) / target.file_name
         if not binary.exists():
-            compiler = _toolchain.find_compiler()
-            toolkit = _toolchain.find_cuda_toolkit() if target.cuda else None
+            compiler = toolchain.find_compiler()
+            toolkit = toolchain.find_cuda_toolkit() if target.cuda else None
             _build_once(target, binary, compiler, toolkit)
     except OSError as error:
         raise KernelsUnavailable(
@@ -156,19 +156,24 @@ def _run_compilers(
     target: Target, folder: Path, compiler: str, toolkit: Path | None
 ) -> subprocess.CompletedProcess[str]:
     # Compile the very bytes that the key was made from, even if the files are edited meanwhile.
-    sources = []
+    sources, joined = [], []
     for name, content in _sources():
         path = folder / "csrc" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-        if path.suffix in (".cpp", ".cu") and (target.cuda or not name.startswith("cuda/")):
+        if path.suffix not in (".cpp", ".cu") or (name.startswith("cuda/") and not target.cuda):
+            continue
+        if name.startswith(("cpu/", "cuda/")):
             sources.append(str(path))
+        else:
+            joined.append(f'#include "{name}"\n')
+    # Parsing torch's headers takes most of these files' time, so they are compiled as one.
+    (folder / "joined.cpp").write_text("".join(joined))
+    sources.insert(0, str(folder / "joined.cpp"))
 
     environment = {
         **os.environ,
-        "PATH": os.pathsep.join(
-            filter(None, [_toolchain.ninja_folder(), os.environ.get("PATH", os.defpath)])
-        ),
+        "PATH": os.pathsep.join(filter(None, [toolchain.ninja_folder(), os.environ.get("PATH", os.defpath)])),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
     }
     if toolkit:
@@ -182,12 +187,12 @@ def _run_compilers(
         "build_directory": str(folder),
         "with_cuda": target.cuda,
         "extra_include_paths": [str(folder / "csrc")],
-        "extra_cflags": target.cxx_flags + _toolchain.compiler_specific_flags(compiler),
+        "extra_cflags": target.cxx_flags + toolchain.compiler_specific_flags(compiler),
         "extra_cuda_cflags": target.nvcc_flags,
         "extra_ldflags": ["-L."],
     }
     return subprocess.run(
-        [sys.executable, str(PACKAGE / "_compile.py"), json.dumps(arguments)],
+        [sys.executable, str(Path(__file__).with_name("compile_script.py")), json.dumps(arguments)],
         cwd=folder,
         env=environment,
         stdin=subprocess.DEVNULL,

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from . import _loader, _optimizer_steps
-from ._chain import Verdict, is_ordinary_eager
-from ._checks import check_model
-from ._deferral import normalize
-from ._joining import is_customised, is_fusable_activation, is_plain_tensor, joined
-from ._sites import find_sites
-from .batch_norm import BatchNormTanhExp
-from .modules import Activation
+from .._joining import is_customised, is_fusable_activation, is_plain_tensor, joined
+from .._native import loader
+from ..batch_norm import BatchNormTanhExp
+from ..modules import Activation, check_model
+from ..replace.sites import find_sites
+from . import optimizer_steps
+from .chain import Verdict, is_ordinary_eager
+from .deferral import normalize
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -93,7 +93,7 @@ class _DeferringNorm(_Fused, _BatchNorm):
             not torch.compiler.is_compiling()
             and self._verdict.fusable is not False
             and _is_fusable_input(x)
-            and x.device.type in _loader.KERNEL_DEVICES
+            and x.device.type in loader.KERNEL_DEVICES
             and is_ordinary_eager()
             and not is_customised(self)
         )
@@ -162,7 +162,7 @@ def _is_fusable_input(x: Any) -> bool:
 
 @cache
 def _fused_class(original: type) -> Any:
-    _optimizer_steps.start_noting()
+    optimizer_steps.start_noting()
     mixin: type[_Fused]
     if issubclass(original, nn.Sequential):
         mixin = _FusedSequential

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import reference
+from .. import reference
 
 _library = torch.library.Library("tanhexp_cuda", "DEF")
 

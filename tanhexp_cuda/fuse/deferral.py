@@ -18,10 +18,10 @@ from torch._guards import CompileContext
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
-from ._chain import Chain, Verdict, can_be_stamped, stamped, with_batch_moments
-from ._checks import check_tanhexp
-from ._joining import begin_batch, fits_norm_channels, is_fusable_residual
-from .functional import tanhexp
+from .._joining import begin_batch, fits_norm_channels, is_fusable_residual
+from .._ops.checks import check_tanhexp
+from ..functional import tanhexp
+from .chain import Chain, Verdict, can_be_stamped, stamped, with_batch_moments
 
 _ADDS = {torch.add, Tensor.add, Tensor.add_}
 _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__} | {

@@ -14,7 +14,7 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils._pytree import tree_map_only
 
-from ._sites import Site
+from .sites import Site
 
 ExampleInputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
 

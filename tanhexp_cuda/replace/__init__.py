@@ -11,12 +11,11 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from ._checks import check_model
-from ._example_run import Call, ExampleInputs, Visit, no_trace, observe
-from ._sites import Site, Targets, find_sites, without
-from .functional import tanhexp
-from .modules import Activation, LazyLearnableTanhExp, TanhExp
-from .per_call import PerCall
+from ..functional import tanhexp
+from ..modules import Activation, LazyLearnableTanhExp, TanhExp, check_model
+from ..per_call import PerCall
+from .example_run import Call, ExampleInputs, Visit, no_trace, observe
+from .sites import Site, Targets, find_sites, without
 
 Factory = Callable[[], nn.Module]
 Model = TypeVar("Model", bound=nn.Module)

@@ -1,0 +1,1 @@
+"""Finding, building and loading the binary that holds the kernels."""

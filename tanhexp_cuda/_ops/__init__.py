@@ -1,0 +1,1 @@
+"""The dispatcher ops, and the choice between them and the reference."""

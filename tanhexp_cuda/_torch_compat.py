@@ -1,0 +1,100 @@
+"""Every private name of torch that this package uses, and every workaround for one of its releases.
+
+A name that a release drops never breaks `import`. It is listed in `MISSING`, which a test and the self-check
+read, and the feature that needs it raises an error that names it.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+MISSING: list[str] = []
+
+
+def _private(path: str) -> Any:
+    """The object at "module:attribute", or a stand-in that raises when it is called."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        MISSING.append(path)
+
+    def unavailable(*_: object, **__: object) -> NoReturn:
+        raise RuntimeError(f"tanhexp_cuda needs {path}, which torch {torch.__version__} lacks")
+
+    return unavailable
+
+
+def _require_attributes(example: object, *names: str) -> None:
+    MISSING.extend(f"{type(example).__name__}.{name}" for name in names if not hasattr(example, name))
+
+
+tree_map_only = _private("torch.utils._pytree:tree_map_only")
+tree_leaves = _private("torch.utils._pytree:tree_leaves")
+are_func_transforms_active: Callable[[], bool] = _private("torch._C:_are_functorch_transforms_active")
+_current_graph_task_id = _private("torch._C:_current_graph_task_id")
+_has_any_global_hook = _private("torch.nn.modules.module:_has_any_global_hook")
+
+_require_attributes(Tensor, "_base", "_version")
+_require_attributes(forward_ad, "_current_level")
+_require_attributes(
+    nn.Module(),
+    *("_modules", "_buffers", "_parameters", "_apply"),
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+)
+_require_attributes(nn.BatchNorm1d, "_check_input_dim")
+
+# Where this flag exists, the public function may be true under plain torch.compile too, as on torch 2.11.
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
+def is_exporting() -> bool:
+    if _HAS_EXPORTING_FLAG:
+        return torch.compiler._is_exporting_flag  # type: ignore[attr-defined,unused-ignore]
+    return torch.compiler.is_exporting()
+
+
+def is_in_backward() -> bool:
+    return _current_graph_task_id() != -1
+
+
+def is_forward_mode_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that `tensor` is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The module's own table. `named_children()` skips a second attribute that holds the same child."""
+    return module._modules
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own table."""
+    return module._buffers
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` runs a hook, its own or a global one."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _has_any_global_hook()
+    )
+
+
+def check_input_rank(norm: Any, x: Tensor) -> None:
+    """Raises the norm's own error for an input with the wrong number of dimensions."""
+    norm._check_input_dim(x)
