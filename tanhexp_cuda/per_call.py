@@ -63,7 +63,8 @@ class PerCall(nn.ModuleList):
         """The activation that this thread's next call goes to."""
         return self[self._thread.turn.calls % len(self)]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def take(self) -> nn.Module:
+        """Counts a call, and returns the activation that it goes to."""
         turn, activation = self._thread.turn, self.upcoming()
         if turn.in_block:
             turn.move_to(turn.calls + 1, True)
@@ -76,7 +77,10 @@ class PerCall(nn.ModuleList):
         else:
             # block.forward(x) runs no hooks, so the count has to come round by itself.
             turn.move_to((turn.calls + 1) % len(self), False)
-        return activation(x)
+        return activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.take()(x)
 
     def _enter_block(self, block: nn.Module, args: Any) -> None:
         self._thread.turn.move_to(0, True)

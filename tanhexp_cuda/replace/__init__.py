@@ -15,7 +15,7 @@ from ..functional import tanhexp
 from ..modules import Activation, LazyLearnableTanhExp, TanhExp, check_model
 from ..per_call import PerCall
 from .example_run import Call, ExampleInputs, Visit, no_trace, observe
-from .sites import Site, Targets, find_sites, without
+from .sites import Site, Targets, excluded, find_sites
 
 Factory = Callable[[], nn.Module]
 Model = TypeVar("Model", bound=nn.Module)
@@ -53,7 +53,8 @@ def replace_activations(
         )
     factories = _checked_factories(activation)
     found = find_sites(model, None if targets is None else _checked_targets(targets))
-    sites = without(found, _checked_names(exclude), model)
+    names = excluded(model, exclude)
+    sites = [site for site in found if site.path not in names]
     if not sites:
         advice = "every activation is excluded" if found else _why_none_were_found(model)
         warnings.warn(
@@ -95,13 +96,6 @@ def _checked_targets(targets: type[nn.Module] | Iterable[type[nn.Module]]) -> Ta
     if not all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in kinds):
         raise TypeError(f"targets must be nn.Module classes, got {targets!r}")
     return kinds
-
-
-def _checked_names(exclude: str | Iterable[str]) -> list[str]:
-    names = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"exclude must be names of modules, got {exclude!r}")
-    return names
 
 
 @dataclass

@@ -1,12 +1,14 @@
 """Finding the places in a model that hold an activation, and putting another there."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
+
+from .._torch_compat import children_of
 
 Targets = tuple[type[nn.Module], ...]
 
@@ -100,17 +102,19 @@ def find_sites(model: nn.Module, targets: Targets | None) -> list[Site]:
     return list(walk("", (model,)))
 
 
-def without(sites: list[Site], patterns: list[str], model: nn.Module) -> list[Site]:
-    """The sites that, by any of their names, neither match a pattern nor lie inside a module that does."""
-    names: dict[nn.Module, list[str]] = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        names[module].append(name)
-    names_of = {
-        site: [f"{name}.{site.attribute}".lstrip(".") for name in names[site.ancestors[0]]] for site in sites
-    }
-    known = [name for aliases in (*names.values(), *names_of.values()) for name in aliases if name]
+def excluded(model: nn.Module, exclude: str | Iterable[str]) -> set[str]:
+    """Every name of each module that, by any of its names, matches `exclude` or lies inside a match."""
+    patterns = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"exclude must be names of modules, got {exclude!r}")
+    # An attribute has several names when its parent has. One module in two attributes is two places.
+    names_of: dict[tuple[nn.Module, str], list[str]] = defaultdict(list)
+    for prefix, parent in model.named_modules(remove_duplicate=False):
+        for attribute in {*children_of(parent), *["activation"] * isinstance(parent, _TRANSFORMER_LAYERS)}:
+            names_of[parent, attribute].append(f"{prefix}.{attribute}".lstrip("."))
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in known):
+        if not any(fnmatchcase(name, pattern) for names in names_of.values() for name in names):
             raise ValueError(f"exclude has {pattern!r}, which names nothing inside {type(model).__name__}")
     wider = [*patterns, *(f"{pattern}.*" for pattern in patterns)]
-    return [site for site in sites if not any(fnmatchcase(n, p) for n in names_of[site] for p in wider)]
+    matches = (names for names in names_of.values() if any(fnmatchcase(n, p) for n in names for p in wider))
+    return {name for names in matches for name in names}
