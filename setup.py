@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from setuptools import Distribution, setup
+from setuptools import Distribution, find_packages, setup
 from setuptools.command.build_py import build_py
 
 PACKAGE = "tanhexp_cuda"
@@ -48,4 +48,8 @@ class KernelDistribution(Distribution):
         return AHEAD_OF_TIME
 
 
-setup(cmdclass={"build_py": BuildPackage}, distclass=KernelDistribution)
+setup(
+    packages=[*find_packages(include=[PACKAGE, f"{PACKAGE}.*"]), f"{PACKAGE}.csrc"],
+    cmdclass={"build_py": BuildPackage},
+    distclass=KernelDistribution,
+)

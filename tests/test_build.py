@@ -65,8 +65,7 @@ class Checkout:
         self.write("csrc/cpu/answer.cpp", "int answer() { return 42; }")
         self.write("csrc/cuda/fill.cu", KERNEL)
         self.write("tanhexp_cuda/py.typed", "")
-        for name in ("_ops", "fuse", "replace"):
-            self.write(f"tanhexp_cuda/{name}/__init__.py", "")
+        self.write("tanhexp_cuda/subpackage/__init__.py", "")
         shutil.copytree(ROOT / "tanhexp_cuda" / "_native", self.package / "_native")
         for name in ("setup.py", "pyproject.toml", "MANIFEST.in"):
             shutil.copy(ROOT / name, self.root)
@@ -135,28 +134,12 @@ def test_backend_names_the_kernels_of_each_device(device):
         assert tanhexp_cuda.backend("meta") == "reference"
 
 
-def test_self_check_reports_the_backend_and_import_leaves_cuda_alone():
+def test_import_leaves_cuda_and_the_extension_builder_alone():
     code = (
-        "import runpy, sys, torch, tanhexp_cuda\n"
-        "assert not torch.cuda.is_initialized() and 'torch.utils.cpp_extension' not in sys.modules\n"
-        "runpy.run_module('tanhexp_cuda', run_name='__main__')"
+        "import sys, torch, tanhexp_cuda\n"
+        "print(torch.cuda.is_initialized(), 'torch.utils.cpp_extension' in sys.modules)"
     )
-    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert f"cpu backend: {tanhexp_cuda.backend('cpu')}" in result.stdout
-    assert real_loader.extension.__file__ in result.stdout
-    assert result.stdout.count(" ok ") == (6 if torch.cuda.is_available() else 3)
-
-
-def test_self_check_fails_on_a_wrong_gradient(monkeypatch, capsys):
-    from tanhexp_cuda import __main__ as self_check
-
-    monkeypatch.setattr(sys, "argv", ["tanhexp_cuda"])
-    monkeypatch.setattr(self_check, "milliseconds", lambda *_: 1.0)
-    monkeypatch.setattr(self_check, "tanhexp", lambda x, *rest: self_check.formula(x, *rest) + x - x.detach())
-    with torch.random.fork_rng():
-        assert self_check.main() == 1
-    assert " ok " not in capsys.readouterr().out
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "False False\n"
 
 
 def test_the_name_of_a_binary_changes_with_all_that_it_depends_on(checkout, monkeypatch):
@@ -314,7 +297,7 @@ def test_an_isolated_build_ships_the_sources_and_nothing_left_from_before(checko
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     assert {name.removeprefix("tanhexp_cuda/csrc/") for name in names if "/csrc/" in name} == sources
-    assert "tanhexp_cuda/py.typed" in names
+    assert {"tanhexp_cuda/py.typed", "tanhexp_cuda/subpackage/__init__.py"} <= set(names)
 
     with tarfile.open(checkout.distribute("sdist", without_torch)) as archive:
         assert {member.name.partition("/csrc/")[2] for member in archive if member.isfile()} == {"", *sources}

@@ -25,13 +25,13 @@ from harness import (
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
 )
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 
 LOAD_WITHOUT_THE_PACKAGE = """
 import sys, torch
 sys.modules["tanhexp_cuda"] = None
-inputs, traced, exported, outputs = sys.argv[1:]
-models = torch.jit.load(traced), torch.export.load(exported).module()
-torch.save([model(*torch.load(inputs)) for model in models], outputs)
+model = torch.export.load("model.pt2").module() if sys.argv[1] == "export" else torch.jit.load("model.pt")
+torch.save(model(*torch.load("inputs.pt")), "output.pt")
 """
 TRACE = """
 import torch, tanhexp_cuda
@@ -84,6 +84,7 @@ def test_a_lowered_export_still_updates_the_running_statistics(device):
     assert_matches([buffers[name] for name, _ in twin.named_buffers()], list(twin.buffers()))
 
 
+@needs_jit_trace
 def test_jit_trace(device, path):
     model = Layers(FORMS, device)
     script = traced(model, batch(device))
@@ -93,6 +94,7 @@ def test_jit_trace(device, path):
         assert_trains_like(script, model.exact_copy(), device)
 
 
+@needs_jit_trace
 def test_jit_trace_gives_no_warning():
     """In a new process, since pytest replaces the warning filters."""
     command = [sys.executable, "-c", TRACE]
@@ -100,14 +102,16 @@ def test_jit_trace_gives_no_warning():
     assert "TracerWarning" not in run.stderr
 
 
-def test_files_load_without_the_package(device, tmp_path):
+@pytest.mark.parametrize("capture", ["export", pytest.param("trace", marks=needs_jit_trace)])
+def test_files_load_without_the_package(capture, device, tmp_path):
     model, inputs = Layers(SAMPLE, device).eval(), batch(device)
-    files = [tmp_path / name for name in ("inputs.pt", "traced.pt", "exported.pt2", "outputs.pt")]
-    torch.save(inputs, files[0])
-    traced(model, inputs).save(files[1])
-    torch.export.save(exported(model, inputs), files[2])
-    subprocess.run([sys.executable, "-c", LOAD_WITHOUT_THE_PACKAGE, *files], check=True, cwd=tmp_path)
-    assert_matches(torch.load(files[3]), [model.exact_copy()(*widened(inputs))] * 2)
+    torch.save(inputs, tmp_path / "inputs.pt")
+    if capture == "export":
+        torch.export.save(exported(model, inputs), tmp_path / "model.pt2")
+    else:
+        traced(model, inputs).save(tmp_path / "model.pt")
+    subprocess.run([sys.executable, "-c", LOAD_WITHOUT_THE_PACKAGE, capture], check=True, cwd=tmp_path)
+    assert_matches(torch.load(tmp_path / "output.pt"), model.exact_copy()(*widened(inputs)))
 
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
