@@ -14,6 +14,15 @@ DENSE_LAYOUTS = (*PERMUTED_LAYOUTS, "unaligned")
 LAYOUTS = (*DENSE_LAYOUTS, "sliced", "strided")
 VALUES = ("normal", "saturated", "left_tail")
 GRADIENTS = ("matching", "other_layout", "stride_0")
+# `first` is forward and backward, and `no_kernels` the same on the PyTorch ops that stand in for the kernels.
+# `second` and `third` differentiate that many times. The rest are transforms of torch.func.
+TRANSFORMS = ("jvp", "vmap", "vmap_grad")
+USES = ("first", "no_kernels", "second", "third", *TRANSFORMS)
+
+NATIVE_PEERS = ("relu", "gelu", "silu", "mish", "prelu")
+# `one_thread` and `tenth` are our own op, on one CPU thread and on a tenth of the elements.
+PEERS = ("floor", "formula", "compiled", *NATIVE_PEERS, "one_thread", "tenth")
+PHASES = ("forward", "backward", "both")
 
 # Up to this many elements, a call costs more than its arithmetic on any device.
 SMALL = 4096
@@ -47,6 +56,7 @@ class Case:
     compiled: bool = False
     inference: bool = False
     inplace: bool = False
+    use: str = "first"
 
     def __post_init__(self) -> None:
         rank = len(self.shape)
@@ -59,9 +69,21 @@ class Case:
             "transposed needs 2 or more dimensions": self.layout == "transposed" and rank < 2,
             "BatchNorm takes 2 to 5 dimensions": self.normalises and rank > 5,
             "only plain and bias run in place": self.inplace and (self.gated or self.normalises),
+            "compiling needs a compiler": self.compiled and self.use == "no_kernels",
             "bias has no module": self.module and self.op == "bias",
             "the gate's module is fixed": self.module and self.gated and self.form != "fixed",
         }
+        if not self.first_order:
+            mapped = self.use in ("vmap", "vmap_grad")
+            faults |= {
+                "this use is eager, out of place and not inference": any(
+                    (self.compiled, self.inplace, self.inference)
+                ),
+                "this use takes a gate's halves as two tensors": self.op == "packed_gate",
+                "PyTorch's norms are no reference for this use": self.normalises and self.use != "second",
+                "torch.func is given functions, not modules": self.module and self.use in TRANSFORMS,
+                "vmap needs a batch dimension": mapped and self.channel_dim == 0,
+            }
         for fault, found in faults.items():
             if found:
                 raise ValueError(f"{self}: {fault}")
@@ -74,8 +96,13 @@ class Case:
             value = getattr(self, option.name)
             if value != option.default:
                 flag = option.name if value is True else value
-                words.append(f"{option.name}={value}" if option.name in ("dim", "gradient") else flag)
+                named = option.name in ("dim", "gradient", "use")
+                words.append(f"{option.name}={value}" if named else flag)
         return " ".join(words)
+
+    @property
+    def first_order(self) -> bool:
+        return self.use in ("first", "no_kernels")
 
     @property
     def gated(self) -> bool:
@@ -137,7 +164,10 @@ def parse_shape(text: str) -> tuple[int, ...]:
 
 
 def make_tensors(case: Case, device: torch.device) -> Tensors:
-    """Random inputs for the case. `other` is the gate's `up` or BatchNorm's residual."""
+    """Random inputs for the case. `other` is the gate's `up` or a norm's residual.
+
+    `grad` is the output's gradient, and `direction` what a higher derivative or a tangent is taken along.
+    """
 
     def normal(shape: tuple[int, ...], layout: str, mean: float = 0.0) -> Tensor:
         return _empty(shape, layout, case.torch_dtype, device).normal_(mean)
@@ -173,6 +203,8 @@ def make_tensors(case: Case, device: torch.device) -> Tensors:
         layout = "transposed" if layout == "contiguous" and len(shape) > 1 else "contiguous"
     broadcast = case.gradient == "stride_0"
     tensors["grad"] = normal((), "contiguous").expand(shape) if broadcast else normal(shape, layout)
+    if not case.first_order:
+        tensors["direction"] = normal(shape, layout)
     return tensors
 
 

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from benchmarks.cases import Case, Tensors
 from benchmarks.contenders import build
+from benchmarks.higher_order import higher_order_run
 
 _TOLERANCE = {"float16": 2**-8, "bfloat16": 2**-5, "float32": 1e-4, "float64": 1e-9}
 _SUM_TOLERANCE = 1e-5  # per term of a parameter's gradient
-_FULL_SIZE = ("x", "other", "grad", "output")
+_FULL_SIZE = ("x", "other", "grad", "direction", "output", "tangent")
 _PIECE = 2**26  # elements; the formula in float64 needs about 100 bytes for each
 
 
@@ -30,14 +31,17 @@ def check(case: Case, tensors: Tensors) -> None:
         plain, tensors, ours = replace(plain, op="gate"), _unpacked(tensors), _unpacked(ours)
 
     # A large case is checked in pieces. BatchNorm can only be cut between channels.
-    dim = case.channel_dim if case.normalises else case.shape.index(max(case.shape))
+    # Per-sample gradients keep their batch whole.
+    first = int(case.use == "vmap_grad")
+    dim = case.channel_dim if case.normalises else case.shape.index(max(case.shape[first:]), first)
     size = case.shape[dim]
     step = max(1, _PIECE * size // case.elements)
 
     def piece(name: str, tensor: Tensor, start: int) -> Tensor:
         if name in _FULL_SIZE:
             return tensor.narrow(dim, start, min(step, size - start))
-        return tensor[start : start + step] if dim == case.channel_dim and len(tensor) > 1 else tensor
+        is_cut = dim == case.channel_dim and tensor.size(-1) > 1
+        return tensor[..., start : start + step] if is_cut else tensor
 
     sums = {
         name: torch.zeros_like(ours[name], dtype=torch.float64) for name in ours if name not in _FULL_SIZE
@@ -53,10 +57,19 @@ def check(case: Case, tensors: Tensors) -> None:
             else:
                 _compare(case, name, piece(name, ours[name], start), expected, terms=1)
     for name, expected in sums.items():
-        _compare(case, name, ours[name], expected, terms=case.elements // len(expected))
+        _compare(case, name, ours[name], expected, terms=case.elements // expected.numel())
+
+
+def check_close(what: str, actual: Tensor, exact: Tensor) -> None:
+    """Raise WrongResult unless a whole float32 network's result is within 0.1% of the largest exact one."""
+    error = ((actual - exact).abs().max() / exact.abs().max()).item()
+    if not error <= 1e-3:
+        raise WrongResult(f"{what} is wrong, by {error:.2g} of its largest element")
 
 
 def _results(contender: str, case: Case, tensors: Tensors) -> Tensors:
+    if not case.first_order:
+        return higher_order_run(contender, case, tensors)()
     layer = build(contender, case, tensors)
     with torch.set_grad_enabled(not case.inference):
         output = layer.call(tensors["x"])
@@ -79,9 +92,11 @@ def _compare(case: Case, name: str, actual: Tensor, expected: Tensor, terms: int
     # Rounding errors scale with the input, and those of a sum with its length too.
     slack = tolerance * math.sqrt(terms) + _SUM_TOLERANCE * (terms - 1)
     slack *= 1 + abs(case.centre)
+    if case.use == "third":  # larger terms cancel, and three random factors multiply their errors
+        slack *= 10
     wrong = ~((actual - expected).abs() <= slack + tolerance * expected.abs())  # NaN is wrong too
     if wrong.any():
-        what = "the output" if name == "output" else f"the gradient of {name}"
+        what = f"the {name}" if name in ("output", "tangent") else f"the gradient of {name}"
         first = torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape)
         raise WrongResult(
             f"{case}: {what} is wrong in {wrong.sum().item()} of {wrong.numel()} elements. "

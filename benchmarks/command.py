@@ -5,8 +5,9 @@ import functools
 import multiprocessing
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TypeVar
@@ -15,9 +16,9 @@ import torch
 from tqdm import tqdm
 
 from benchmarks import report, timing
-from benchmarks.cases import Case
+from benchmarks.cases import PEERS, PHASES, Case
 from benchmarks.check import WrongResult
-from benchmarks.measure import PEERS, PHASES, compile_case, measure
+from benchmarks.measure import compile_case, measure
 from benchmarks.results import Results
 
 Item = TypeVar("Item")
@@ -33,24 +34,35 @@ def positive(text: str) -> int:
     return int(float(text))
 
 
-def device_parser(description: str | None) -> argparse.ArgumentParser:
+def device_parser(description: str | None, devices: Sequence[str] = ()) -> argparse.ArgumentParser:
     """A parser with the options of every command that runs on a device."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    devices = devices or (["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"])
     parser.add_argument("--device", choices=devices, default=devices[0])
     parser.add_argument("--threads", type=positive, help="CPU threads (default: PyTorch's)")
+    parser.add_argument("--csv", type=Path, help="append each result to this file as it comes")
+    parser.set_defaults(resume=False)
     parser.add_argument("--plot", type=Path, help="draw the results into this image")
     return parser
 
 
-def timing_parser(description: str | None, seconds: float) -> argparse.ArgumentParser:
+def timing_parser(
+    description: str | None, seconds: float, devices: Sequence[str] = ()
+) -> argparse.ArgumentParser:
     """A parser with the options of every timing command."""
-    parser = device_parser(description)
+    parser = device_parser(description, devices)
     add = parser.add_argument
-    add("--csv", type=Path, help="append each result to this file as it comes")
     add("--seconds", type=float, default=seconds, help="per timing (default: %(default)s)")
+    add("--resume", action="store_true", help="skip what the --csv file already holds")
+    return parser
+
+
+def compiling_parser(description: str | None, seconds: float) -> argparse.ArgumentParser:
+    """A parser with the options of every timing command that uses torch.compile."""
+    parser = timing_parser(description, seconds)
+    add = parser.add_argument
     add("--precompile", type=positive, metavar="PROCESSES", help="only fill torch.compile's cache")
     return parser
 
@@ -59,7 +71,7 @@ def kernel_parser(
     description: str | None, peers: Sequence[str], phases: Sequence[str], seconds: float = 0.05
 ) -> argparse.ArgumentParser:
     """A parser with the options that `run_cases` reads."""
-    parser = timing_parser(description, seconds)
+    parser = compiling_parser(description, seconds)
     add = parser.add_argument
     add("--peers", nargs="*", choices=PEERS, default=peers, help=f"default: {' '.join(peers)}")
     add("--phases", nargs="+", choices=PHASES, default=phases, help=f"default: {' '.join(phases)}")
@@ -76,6 +88,16 @@ def precompile(work: Callable[[Item], None], items: Sequence[Item], options: arg
             future.result()
 
 
+@contextmanager
+def recording(benchmark: str, columns: Sequence[str], options: argparse.Namespace) -> Iterator[Results]:
+    """Sets the process up for timing, collects the results, and prints their summary at the end."""
+    timing.keep_freed_memory()
+    with timing.cpu_threads(options.threads):
+        results = Results(benchmark, columns, torch.device(options.device), options.csv, options.resume)
+        yield results
+    report.show(results.frame(), options.plot)
+
+
 def run_cases(benchmark: str, cases: Sequence[Case], options: argparse.Namespace) -> None:
     """Check and time each case, then print the summary."""
     device = torch.device(options.device)
@@ -85,11 +107,10 @@ def run_cases(benchmark: str, cases: Sequence[Case], options: argparse.Namespace
         precompile(work, compiling, options)
         return
 
-    timing.keep_freed_memory()
     failures = 0
-    with timing.cpu_threads(options.threads):
-        results = Results(benchmark, _CASE_COLUMNS + _TIME_COLUMNS, device, options.csv)
-        for case in (progress := tqdm(cases, unit="case", disable=None)):
+    with recording(benchmark, _CASE_COLUMNS + _TIME_COLUMNS, options) as results:
+        remaining = [case for case in cases if not results.has(case=str(case))]
+        for case in (progress := tqdm(remaining, unit="case", disable=None)):
             progress.set_postfix_str(str(case))
             try:
                 rows = measure(case, device, options.peers, options.phases, options.seconds)
@@ -106,6 +127,5 @@ def run_cases(benchmark: str, cases: Sequence[Case], options: argparse.Namespace
                 shape = "x".join(map(str, case.shape))
                 derived = {"case": str(case), "elements": case.elements, "dense": case.dense}
                 results.add([asdict(case) | derived | {"shape": shape} | row for row in rows])
-    report.show(results.frame(), options.plot)
     if failures:
         raise SystemExit(f"{failures} of {len(cases)} cases failed")

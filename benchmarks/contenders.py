@@ -8,16 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tanhexp_cuda
-from benchmarks.cases import Case, Tensors
+from benchmarks.cases import NATIVE_PEERS, Case, Tensors
 
 Function = Callable[[Tensor], Tensor]
 
 _NATIVE: dict[str, tuple[Function, type[nn.Module]]] = {
     "relu": (F.relu, nn.ReLU),
     "gelu": (F.gelu, nn.GELU),
+    "silu": (F.silu, nn.SiLU),
     "mish": (F.mish, nn.Mish),
 }
-NATIVE_PEERS = (*_NATIVE, "prelu")
 
 
 class Layer(NamedTuple):
@@ -32,6 +32,23 @@ def formula(x: Tensor, alpha: Tensor | None = None, a: Tensor | None = None) -> 
     if alpha is None or a is None:
         return x * torch.tanh(torch.exp(x))
     return x * torch.tanh(torch.exp(alpha * x) + a)
+
+
+class Formula(nn.Module):
+    """The formula as a module: fixed, or with alpha and a for each of the channels in dimension 1."""
+
+    def __init__(self, channels: int | None = None) -> None:
+        super().__init__()
+        self.channels = channels
+        if channels:
+            self.alpha = nn.Parameter(torch.ones(channels))
+            self.a = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.channels:
+            return formula(x)
+        shape = (-1,) + (1,) * (x.ndim - 2)
+        return formula(x, self.alpha.view(shape), self.a.view(shape))
 
 
 def build(name: str, case: Case, tensors: Tensors) -> Layer:

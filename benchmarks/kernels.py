@@ -14,12 +14,22 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from benchmarks.cases import DTYPES, FORMS, GRADIENTS, LAYOUTS, OPS, VALUES, Case, parse_shape
+from benchmarks.cases import (
+    DTYPES,
+    FORMS,
+    GRADIENTS,
+    LAYOUTS,
+    NATIVE_PEERS,
+    OPS,
+    PHASES,
+    USES,
+    VALUES,
+    Case,
+    parse_shape,
+)
 from benchmarks.command import kernel_parser, run_cases
-from benchmarks.contenders import NATIVE_PEERS
-from benchmarks.measure import PHASES
 
-_SHARED_OPTIONS = ("dim", "values", "gradient", "module", "compiled", "inference", "inplace")
+_SHARED_OPTIONS = ("dim", "values", "gradient", "module", "compiled", "inference", "inplace", "use")
 
 
 def standard_cases(device: str) -> list[Case]:
@@ -88,6 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--compiled", action="store_true", help="compile ours too, and compare it with `compiled`")
     add("--inference", action="store_true", help="forward alone, in eval mode under no_grad")
     add("--inplace", action="store_true", help="overwrite a copy, which every peer makes too")
+    add("--use", choices=USES, default=USES[0], help="see benchmarks.uses")
     options = parser.parse_args(arguments)
     try:
         cases = chosen_cases(options)

@@ -1,6 +1,6 @@
 """Check one case, then time it beside its peers.
 
-Large CUDA cases are timed on the device, by replaying a graph that rotates over several sets of
+Large first-order CUDA cases are timed on the device, by replaying a graph that rotates over several sets of
 inputs, so that none is found in L2. Everything else is timed by the wall clock, on one set that
 stays in cache if it fits. Small cases run as a chain of layers, which spreads the fixed cost of
 starting a backward pass as a network does.
@@ -9,8 +9,9 @@ starting a backward pass as a network does.
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import torch
 import torch._functorch.config
@@ -19,13 +20,11 @@ from torch import Tensor
 from benchmarks import timing
 from benchmarks.cases import Case, Tensors, make_tensors
 from benchmarks.check import check
-from benchmarks.contenders import NATIVE_PEERS, Layer, build
+from benchmarks.contenders import Layer, build
+from benchmarks.higher_order import higher_order_run
 from benchmarks.results import Row
 from benchmarks.timing import Job
-
-# `one_thread` and `tenth` are our own op, on one CPU thread and on a tenth of the elements.
-PEERS = ("floor", "formula", "compiled", *NATIVE_PEERS, "one_thread", "tenth")
-PHASES = ("forward", "backward", "both")
+from tanhexp_cuda._native import loader
 
 _CHAIN_LENGTH = 10
 _MAX_SETS = 16
@@ -36,8 +35,8 @@ def measure(
 ) -> list[Row]:
     """One row for each contender and phase. Raises WrongResult before timing a wrong result."""
     contenders = _contenders(case, device, peers)
-    replayed = device.type == "cuda" and not case.small
-    chained = case.small and not case.compiled and case.op != "packed_gate"
+    replayed = device.type == "cuda" and case.first_order and not case.small
+    chained = case.small and case.first_order and not case.compiled and case.op != "packed_gate"
 
     @functools.cache
     def input_sets(variant: Case) -> list[Tensors]:
@@ -50,18 +49,21 @@ def measure(
         if name == "floor":
             return Job(_floor(case.passes(phase), sets), len(sets))
         builder = "ours" if name in ("one_thread", "tenth") else name
+        threads = 1 if name == "one_thread" else None
+        if not case.first_order:
+            return Job(higher_order_run(builder, variant, sets[0]), threads=threads)
         layers = [build(builder, variant, tensors) for tensors in sets]
         length = len(sets) if chained else 1
         runs = [
             _chain(layers[start : start + length], sets[start], phase)
             for start in range(0, len(sets), length)
         ]
-        return Job(_in_turn(runs), len(sets), 1 if name == "one_thread" else None)
+        return Job(_in_turn(runs), len(sets), threads)
 
     rows: list[Row] = []
     with _session(case, device, peers):
         check(case, input_sets(case)[0])
-        for phase in ["inference"] if case.inference else phases:
+        for phase in ["inference"] if case.inference else phases if case.first_order else ["both"]:
             if replayed:
                 times = {n: timing.replay_seconds(job(n, phase), seconds) for n in contenders}
             else:
@@ -75,7 +77,7 @@ def measure(
                         "contender": name,
                         "clock": "device" if replayed else "wall",
                         "microseconds": round(time * 1e6, 3),
-                        "gb_per_s": round(moved / time / 1e9, 3),
+                        "gb_per_s": round(moved / time / 1e9, 3) if case.first_order else None,
                         "peak_bytes": peak,
                     }
                 )
@@ -97,17 +99,21 @@ def _session(case: Case, device: torch.device, peers: Sequence[str]) -> Iterator
     torch.manual_seed(0)
     if case.compiled or "compiled" in peers:
         torch.compiler.reset()  # all cases share a few code objects, and so one recompile limit
+    without_kernels = mock.patch.multiple(loader, extension=None, KERNEL_DEVICES=frozenset())
     # Timing backward alone repeats it on one graph, which donated buffers forbid.
     with (
         torch._functorch.config.patch(donated_buffer=False),
         torch.set_grad_enabled(not case.inference),
         timing.capturable(device),
+        without_kernels if case.use == "no_kernels" else nullcontext(),
     ):
         yield
 
 
 def _contenders(case: Case, device: torch.device, peers: Sequence[str]) -> dict[str, Case]:
     """The contenders that apply, and the case that each one runs."""
+    if case.use != "first":  # torch.compile has no double backward, and the floor counts first-order passes
+        peers = [peer for peer in peers if peer in ("formula", "one_thread", "tenth")]
     if case.compiled:  # compiled code is compared with compiled code
         peers = ["compiled", *({"floor"} & set(peers))]
     contenders = dict.fromkeys(["ours", *peers], case)

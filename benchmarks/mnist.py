@@ -17,31 +17,21 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import tanhexp_cuda
-from benchmarks import plots, timing
-from benchmarks.command import device_parser, positive
-from benchmarks.contenders import formula
+from benchmarks import plots
+from benchmarks.command import device_parser, positive, recording
+from benchmarks.contenders import Formula
 from benchmarks.papers.files import DataError
 from benchmarks.papers.image_files import MNIST_ADDRESS, read_idx
 
 VARIANTS = ("formula", "ours", "fused")
 
+_COLUMNS = ("variant", "accuracy", "seconds", "final_loss", "largest_loss_gap")
 _BATCH = 128
 _SMOOTHING = 25  # steps
 
 
-class PerChannelFormula(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.alpha = nn.Parameter(torch.ones(channels))
-        self.a = nn.Parameter(torch.zeros(channels))
-
-    def forward(self, x: Tensor) -> Tensor:
-        shape = (-1,) + (1,) * (x.ndim - 2)
-        return formula(x, self.alpha.view(shape), self.a.view(shape))
-
-
 def network(variant: str) -> nn.Module:
-    activation = PerChannelFormula if variant == "formula" else tanhexp_cuda.LearnableTanhExp
+    activation = Formula if variant == "formula" else tanhexp_cuda.LearnableTanhExp
     model = nn.Sequential(
         *(nn.Conv2d(1, 16, 5, bias=False), nn.BatchNorm2d(16), activation(16), nn.MaxPool2d(2)),
         *(nn.Conv2d(16, 32, 5, bias=False), nn.BatchNorm2d(32), activation(32), nn.MaxPool2d(2)),
@@ -91,7 +81,7 @@ def run(
     start = time.perf_counter()
     losses = train(model, *data["train"], options.epochs, variant)
     seconds = time.perf_counter() - start
-    return losses, {"test accuracy %": 100 * accuracy(model, *data["t10k"]), "seconds": round(seconds, 1)}
+    return losses, {"accuracy": 100 * accuracy(model, *data["t10k"]), "seconds": round(seconds, 1)}
 
 
 def plot(losses: pd.DataFrame, path: Path) -> None:
@@ -111,22 +101,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("data", nargs="?", type=Path, help="folder of the four .gz files (default: download)")
     parser.add_argument("--epochs", type=positive, default=2, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--min-accuracy", type=float, default=0, help="fail below this percentage")
     options = parser.parse_args(arguments)
     try:
         data = {split: load(options.data, split, options.device) for split in ("train", "t10k")}
     except DataError as error:
         raise SystemExit(str(error)) from None
 
-    timing.keep_freed_memory()
-    with timing.cpu_threads(options.threads):
+    image, options.plot = options.plot, None  # the loss curves are drawn here, since no row holds them
+    with recording("mnist", _COLUMNS, options) as results:
         runs = {variant: run(variant, data, options) for variant in VARIANTS}
-    losses = pd.DataFrame({variant: curve for variant, (curve, _) in runs.items()})
-    table = pd.DataFrame({variant: scores for variant, (_, scores) in runs.items()}).T
-    table["final loss"] = losses.tail(_SMOOTHING).mean()
-    table["largest gap to formula's loss"] = losses.sub(losses.formula, axis=0).abs().max()
-    print(f"backend {tanhexp_cuda.backend(options.device)}\n\n{table.to_markdown(floatfmt='.4g')}")
-    if options.plot:
-        plot(losses, options.plot)
+        losses = pd.DataFrame({variant: curve for variant, (curve, _) in runs.items()})
+        for variant, (_, scores) in runs.items():
+            final_loss = losses[variant].tail(_SMOOTHING).mean()
+            gap = (losses[variant] - losses.formula).abs().max()
+            results.add([{"variant": variant, **scores, "final_loss": final_loss, "largest_loss_gap": gap}])
+    if image:
+        plot(losses, image)
+    if (worst := results.frame().accuracy.min()) < options.min_accuracy:
+        raise SystemExit(f"a test accuracy of {worst:.2f}% is below {options.min_accuracy}%")
 
 
 if __name__ == "__main__":

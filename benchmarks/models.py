@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from benchmarks import report, timing
-from benchmarks.command import positive, precompile, timing_parser
+from benchmarks import timing
+from benchmarks.command import compiling_parser, positive, precompile, recording
 from benchmarks.networks import CLASSES, NETWORKS, VARIANTS, has_variant, make_variant
-from benchmarks.results import Results, Row
+from benchmarks.results import Row
 
 MODES = ("eager", "compiled")
 
@@ -93,7 +93,7 @@ def compile_variant(network_and_variant: tuple[str, str], options: argparse.Name
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = timing_parser(__doc__, seconds=0.5)
+    parser = compiling_parser(__doc__, seconds=0.5)
     parser.epilog = "variants:\n" + "\n".join(f"  {name:12} {text}" for name, text in VARIANTS.items())
     add = parser.add_argument
     add("--model", nargs="+", choices=NETWORKS, default=NETWORKS)
@@ -114,12 +114,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         precompile(functools.partial(compile_variant, options=options), pairs, options)
         return
 
-    timing.keep_freed_memory()
-    with timing.cpu_threads(options.threads):
-        results = Results("models", _COLUMNS, torch.device(options.device), options.csv)
+    with recording("models", _COLUMNS, options) as results:
         for mode, network in itertools.product(options.mode, dict(pairs)):
-            results.add(compare(network, mode, options))
-    report.show(results.frame(), options.plot)
+            if not results.has(model=network, mode=mode, batch=options.batch_size, dtype=options.dtype):
+                results.add(compare(network, mode, options))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torchvision
 from torch import Tensor, nn
 
 import tanhexp_cuda
-from benchmarks.contenders import formula
+from benchmarks.contenders import Formula
 from tanhexp_cuda import BatchNormTanhExp, LazyLearnableTanhExp, TanhExp, TanhExpGLU, replace_activations
 
 VARIANTS = {
@@ -20,11 +20,6 @@ VARIANTS = {
     "explicit": "ResNet-50 written with BatchNormTanhExp, which stays fused under torch.compile",
 }
 CLASSES = 10
-
-
-class Formula(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return formula(x)
 
 
 class Gate(nn.Module):

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks import tables
-from benchmarks.measure import PEERS
+from benchmarks.cases import PEERS
 
-_MARKERS = "|osv^<>DP"
+_MARKERS = "|osv^*<>DP"
 
 
 def save(figure: Figure, path: Path) -> None:

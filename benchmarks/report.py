@@ -1,56 +1,76 @@
 """Print the summary of a benchmark's CSV file, and plot it. Of repeated timings the last counts."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks import plots, tables
-from benchmarks.measure import PHASES
-from benchmarks.results import ENVIRONMENT
+from benchmarks import model_tables, plots, tables
+from benchmarks.cases import PHASES
+
+ENVIRONMENT = ("benchmark", "device", "hardware", "threads", "torch", "backend")
+
+
+class Kind(NamedTuple):
+    """How one benchmark is shown. `keys` are the columns that identify a timing."""
+
+    keys: list[str]
+    table: Callable[[pd.DataFrame], str]
+    draw: Callable[[pd.DataFrame, Axes], None] | None
+    legend: str
+
 
 _KERNEL_KEYS = ["case", "phase", "contender"]
+_MODEL_KEYS = ["model", "batch", "dtype", "mode", "variant"]
 _RATIOS = "Under a peer's name: its time over ours."
-# For each benchmark: what identifies a timing, its table, its plot, and a legend for the table.
 _KINDS = {
-    "kernels": (_KERNEL_KEYS, tables.kernels, plots.kernels, _RATIOS),
-    "calls": (_KERNEL_KEYS, tables.calls, plots.kernels, "Wall time."),
-    "sweep": (_KERNEL_KEYS, tables.sweep, plots.sweep, _RATIOS),
-    "models": (
-        ["model", "batch", "dtype", "mode", "variant"],
-        tables.models,
-        plots.models,
-        "One training step.",
-    ),
+    "kernels": Kind(_KERNEL_KEYS, tables.kernels, plots.kernels, _RATIOS),
+    "calls": Kind(_KERNEL_KEYS, tables.calls, plots.kernels, "Wall time."),
+    "uses": Kind(_KERNEL_KEYS, tables.uses, plots.kernels, "Memory is the peak, beyond the inputs."),
+    "sweep": Kind(_KERNEL_KEYS, tables.sweep, plots.sweep, _RATIOS),
+    "models": Kind(_MODEL_KEYS, model_tables.models, plots.models, "One training step."),
+    "pinn": Kind(["points", "steps", "form", "variant"], model_tables.pinn, None, "Burgers' equation."),
+    "exported": Kind(["batch", "size", "form", "variant"], model_tables.exported, None, "MobileNetV2."),
+    "mnist": Kind(["variant"], model_tables.mnist, None, "Per-channel alpha and a."),
 }
 
 
+def markdown(rows: pd.DataFrame) -> str:
+    """One table for each benchmark and machine in the rows."""
+    return "\n\n".join(
+        f"{title}. {kind.legend}\n\n{kind.table(group)}" for title, kind, group in _groups(rows)
+    )
+
+
 def show(rows: pd.DataFrame, plot: Path | None) -> None:
-    """One table, and one panel of the plot, for each benchmark and machine in the rows."""
-    groups = [group for _, group in rows.groupby(list(ENVIRONMENT), sort=False)]
-    panels = []
-    for group in groups:
+    """Prints the tables, and draws a panel for each that has a plot."""
+    print(f"\n{markdown(rows)}", flush=True)
+    panels = [(title, kind.draw, group) for title, kind, group in _groups(rows) if kind.draw]
+    if plot is None or not panels:
+        return
+    lines = [group.case.nunique() if draw is plots.kernels else 0 for _, draw, group in panels]
+    heights = [max(4.5, 1 + 0.25 * count) for count in lines]
+    figure = Figure((11, sum(heights)), layout="constrained")
+    grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
+    for axes, (title, draw, group) in zip(grid.flat, panels, strict=True):
+        draw(group, axes)
+        axes.set_title(title, fontsize="medium")
+        axes.grid(alpha=0.3)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    plots.save(figure, plot)
+
+
+def _groups(rows: pd.DataFrame) -> Iterator[tuple[str, Kind, pd.DataFrame]]:
+    for _, group in rows.groupby(list(ENVIRONMENT), sort=False):
         first = group.iloc[0]
-        keys, table, draw, legend = _KINDS[first.benchmark.split()[0]]
-        group = group.drop_duplicates(keys, keep="last")
+        kind = _KINDS[first.benchmark.split()[0]]
         threads = f", {first.threads} thread(s)" if first.device == "cpu" else ""
         title = f"{first.benchmark}: {first.hardware}{threads}, torch {first.torch}, backend {first.backend}"
-        print(f"\n{title}. {legend}\n\n{table(group)}", flush=True)
-        lines = group.case.nunique() if draw is plots.kernels else 0
-        panels.append((title, draw, group, max(4.5, 1 + 0.25 * lines)))
-
-    if plot is not None and panels:
-        heights = [height for *_, height in panels]
-        figure = Figure((11, sum(heights)), layout="constrained")
-        grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
-        for axes, (title, draw, group, _) in zip(grid.flat, panels, strict=True):
-            draw(group, axes)
-            axes.set_title(title, fontsize="medium")
-            axes.grid(alpha=0.3)
-            axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-        plots.save(figure, plot)
+        yield title, kind, group.drop_duplicates(kind.keys, keep="last")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -10,16 +10,19 @@ import pandas as pd
 import torch
 
 import tanhexp_cuda
+from benchmarks.report import ENVIRONMENT
 
 Row = dict[str, Any]
-ENVIRONMENT = ("benchmark", "device", "hardware", "threads", "torch", "backend")
 
 
 class Results:
-    """Collects rows. An existing file is added to, and only if it has the same columns."""
+    """Collects rows. An existing file is added to, and only if it has the same columns.
+
+    With `resume`, the file's rows of the same benchmark and machine count as collected.
+    """
 
     def __init__(
-        self, benchmark: str, columns: Sequence[str], device: torch.device, path: Path | None
+        self, benchmark: str, columns: Sequence[str], device: torch.device, path: Path | None, resume: bool
     ) -> None:
         self.path = path
         self.columns = [*ENVIRONMENT, *columns]
@@ -41,6 +44,12 @@ class Results:
                     csv.writer(file, lineterminator="\n").writerow(self.columns)
                 elif header != self.columns:
                     raise SystemExit(f"{path} holds something other than this benchmark's results")
+            if resume:
+                earlier = pd.read_csv(path).to_dict("records")
+                self.rows = [row for row in earlier if self.environment.items() <= row.items()]
+
+    def has(self, **values: object) -> bool:
+        return any(values.items() <= row.items() for row in self.rows)
 
     def add(self, rows: Sequence[Row]) -> None:
         rows = [self.environment | row for row in rows]

@@ -2,6 +2,7 @@
 
 The cases cover every op, form and dtype, functions and modules, eager and compiled, training and
 inference, real and awkward shapes, views, odd gradients, and saturated or far negative input.
+Some take a higher derivative, a transform of torch.func, or no kernels.
 The best peer is the faster of the formula and torch.compile of it. A case's name gives the
 options that repeat it in benchmarks.kernels.
 """
@@ -14,12 +15,13 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.cases import DTYPES, FORMS, GRADIENTS, LAYOUTS, OPS, VALUES, Case, parse_shape
+from benchmarks.cases import DTYPES, FORMS, GRADIENTS, LAYOUTS, OPS, USES, VALUES, Case, parse_shape
 from benchmarks.command import kernel_parser, positive, run_cases
 
 SHAPES_FILE = Path(__file__).with_name("shapes.csv")
 
 _CHANNELS = (1, 2, 3, 8, 17, 58, 64, 100, 256, 768, 1000, 4096, 11008, 50257)
+_MOST_ELEMENTS_OF_OTHER_USES = {"cpu": 4e6, "cuda": 5e7}  # the formula holds dozens of tensors
 _DRAWS_PER_CASE = 2000
 _MIN_BATCH_NORM_VALUES = 8  # per channel; with fewer, the gradient is mostly rounding error
 
@@ -36,6 +38,7 @@ def random_cases(options: argparse.Namespace) -> list[Case]:
         if (
             options.min_elements <= case.elements <= options.max_elements
             and (case.dense or not options.dense)
+            and (case.use == "first" or case.elements <= _MOST_ELEMENTS_OF_OTHER_USES[options.device])
             and (not case.normalises or case.elements >= _MIN_BATCH_NORM_VALUES * case.channels)
         ):
             cases[case] = None
@@ -46,7 +49,7 @@ def random_cases(options: argparse.Namespace) -> list[Case]:
 
 def _draw_case(generator: random.Random, options: argparse.Namespace) -> Case:
     def usually_first(choices: Sequence[str], share: float) -> str:
-        return choices[0] if generator.random() < share else generator.choice(choices[1:])
+        return choices[0] if generator.random() < share else generator.choice(choices[1:] or choices)
 
     low, high = math.log(options.min_elements), math.log(options.max_elements)
     shape, dim = _draw_shape(generator, math.exp(generator.uniform(low, high)))
@@ -66,6 +69,7 @@ def _draw_case(generator: random.Random, options: argparse.Namespace) -> Case:
         compiled=generator.random() < options.compiled_share,
         inference=generator.random() < 0.2,
         inplace=op in ("plain", "bias") and generator.random() < 0.15,
+        use=usually_first(options.use, 0.6),
     )
 
 
@@ -103,6 +107,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--op", nargs="+", choices=OPS, default=("plain", *OPS), help="repeat one to draw it more")
     add("--form", nargs="+", choices=FORMS, default=FORMS)
     add("--dtype", nargs="+", choices=DTYPES, default=DTYPES)
+    add("--use", nargs="+", choices=USES, default=USES, help="the first is drawn most")
     add("--dense", action="store_true", help="no slices, odd gradients or in-place calls")
     add("--compiled-share", type=float, default=0.1, help="of cases that compile our op (default: 0.1)")
     add("--list", action="store_true", help="only print the cases")

@@ -27,6 +27,16 @@ class Job(NamedTuple):
     threads: int | None = None
 
 
+def elapsed(run: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    """Wall seconds until the device has finished that many runs."""
+    _synchronize(device)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    _synchronize(device)
+    return time.perf_counter() - start
+
+
 def wall_seconds(
     jobs: dict[str, Job], device: torch.device, seconds: float, turn_seconds: float = 0.004
 ) -> dict[str, float]:
@@ -35,12 +45,7 @@ def wall_seconds(
     def turn(job: Job, repeats: int) -> float:
         with cpu_threads(job.threads):
             job.run()  # refills the caches that the previous job emptied
-            _synchronize(device)
-            start = time.perf_counter()
-            for _ in range(repeats):
-                job.run()
-            _synchronize(device)
-            return (time.perf_counter() - start) / repeats
+            return elapsed(job.run, device, repeats) / repeats
 
     first = {name: turn(job, 1) for name, job in jobs.items()}
     repeats = {name: math.ceil(turn_seconds / first[name]) for name in jobs}

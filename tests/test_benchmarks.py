@@ -2,6 +2,7 @@
 
 import gzip
 import math
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,21 @@ import pytest
 import torch
 
 import tanhexp_cuda
-from benchmarks import calls, check, family, kernels, mnist, models, networks, report, sweep, timing
-from benchmarks.cases import FORMS, LAYOUTS, OPS, Case, make_tensors
+from benchmarks import (
+    calls,
+    check,
+    family,
+    kernels,
+    mnist,
+    models,
+    networks,
+    pinn,
+    report,
+    sweep,
+    timing,
+    uses,
+)
+from benchmarks.cases import FORMS, LAYOUTS, OPS, USES, Case, make_tensors
 
 FUNCTIONS = {"plain": "tanhexp", "packed_gate": "tanhexp_glu", "batch_norm_add": "batch_norm_tanhexp"}
 
@@ -57,7 +71,7 @@ def with_last_element(value):
 
 def test_kernels_times_each_contender_and_phase(run, tmp_path, capsys, compile_without_inductor):
     rows = run(kernels, f"--shape 100x6x3x3 --form per_channel --dtype float32 --plot {tmp_path}/plot.png")
-    contenders = {"ours", "floor", "formula", "compiled", "relu", "gelu", "mish", "prelu"}
+    contenders = {"ours", "floor", "formula", "compiled", "relu", "gelu", "silu", "mish", "prelu"}
     assert rows.groupby("phase").contender.agg(set).to_dict() == dict.fromkeys(
         ["forward", "backward", "both"], contenders
     )
@@ -138,6 +152,15 @@ def test_checking_in_pieces_accepts_right_results(device, monkeypatch, op, shape
         check.check(case, make_tensors(case, torch.device(device)))
 
 
+@pytest.mark.parametrize("use", USES[2:])
+@pytest.mark.parametrize("shape", [(11, 5, 3), (3, 11, 5)])
+def test_checking_other_uses_in_pieces_accepts_right_results(device, monkeypatch, use, shape):
+    monkeypatch.setattr(check, "_PIECE", 70)
+    for op in ("bias", "gate"):
+        case = Case(op, "per_channel", shape, "float64", use=use)
+        check.check(case, make_tensors(case, torch.device(device)))
+
+
 def test_layouts_differ():
     xs = [make_tensors(Case("plain", "fixed", (2, 3, 4, 5), "float32", name), "cpu")["x"] for name in LAYOUTS]
     assert len({(x.stride(), x.data_ptr() % 16) for x in xs}) == len(LAYOUTS)
@@ -157,6 +180,67 @@ def test_another_file_is_not_overwritten(run, tmp_path):
     assert (tmp_path / "results.csv").read_text() == "name,age\n"
 
 
+def test_resuming_times_only_what_is_missing(run, capsys):
+    first = run(kernels, "--shape 4x6 --form fixed --peers --phases both")
+    capsys.readouterr()
+    rows = run(kernels, "--shape 4x6 --form fixed learned --peers --phases both --resume")
+    assert list(rows.form) == ["fixed", "learned"] and rows.microseconds[0] == first.microseconds[0]
+    assert capsys.readouterr().out.count("4x6") == 2
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[1].glob("docs/performance/*.csv")), ids=lambda p: p.name
+)
+def test_the_published_timings_can_be_reported(path, capsys):
+    report.main([str(path)])
+    assert pd.read_csv(path).hardware[0] in capsys.readouterr().out
+
+
+def test_a_promoted_formula_is_marked(run, capsys):
+    run(kernels, "--shape 4x6 --form fixed per_channel --dtype bfloat16 float32 --peers formula")
+    marked = [line for line in capsys.readouterr().out.splitlines() if "†" in line]
+    assert len(marked) == 2 and "per_channel 4x6 bfloat16" in marked[0] and "promote" in marked[1]
+
+
+def test_uses_times_every_use_beside_the_formula(run):
+    rows = run(uses, "--shape 3x4x5x5")
+    assert set(rows.use) == set(USES) and set(rows.contender) == {"ours", "formula"}
+    assert set(rows[rows.use == "second"].op) >= {"plain", "bias", "gate", "batch_norm"}
+    assert (rows.groupby(["op", "use"]).size() == 4).all() and (rows.peak_bytes > 0).all()
+
+
+@pytest.mark.parametrize("use", USES[1:])
+def test_no_use_is_timed_with_a_wrong_result(run, monkeypatch, use):
+    spoil(monkeypatch, "plain", lambda y: y + 0.01 * y**3)
+    with pytest.raises(SystemExit, match=f"plain fixed 3x4x5 float32 use={use}: .* is wrong"):
+        run(uses, f"--shape 3x4x5 --use {use}")
+
+
+def test_no_kernels_means_none_and_only_for_that_case(run, monkeypatch, device):
+    backends = []
+    spoil(monkeypatch, "plain", lambda y: backends.append(tanhexp_cuda.backend(device)) or y)
+    run(kernels, "--shape 4x6 --form fixed --use no_kernels")
+    assert set(backends) == {"reference"} != {tanhexp_cuda.backend(device)}
+
+
+def test_the_pinn_is_given_a_solution_of_its_equation():
+    points = torch.rand(50, 2, dtype=torch.float64, requires_grad=True)
+    assert pinn.residual(pinn.solution(points), points).abs().max() < 1e-12
+    assert pinn.residual(2 * pinn.solution(points), points).abs().max() > 0.1
+
+
+def test_the_pinn_approaches_the_solution_as_the_formula_does(device, tmp_path):
+    pinn.main(["--device", device, "--points", "64", "--steps", "60", "--csv", str(tmp_path / "pinn.csv")])
+    errors = pd.read_csv(tmp_path / "pinn.csv").pivot(index="form", columns="variant", values="error")
+    assert errors.ours.max() < 0.2 and list(errors.ours) == pytest.approx(list(errors.formula), rel=0.05)
+
+
+def test_a_wrong_pinn_is_not_timed(monkeypatch):
+    monkeypatch.setitem(pinn._ACTIVATIONS, ("fixed", "ours"), torch.nn.Mish)
+    with pytest.raises(check.WrongResult, match="the fixed network's gradient is wrong"):
+        pinn.main(["--points", "64", "--steps", "1"])
+
+
 def test_calls(run, capsys):
     rows = run(calls, "--peers mish")
     assert set(rows.clock) == {"wall"} and set(rows.module) == {False, True}
@@ -164,13 +248,11 @@ def test_calls(run, capsys):
 
 
 def test_sweep(run, tmp_path, capsys):
-    options = (
-        f"--count 10 --max-elements 2e4 --compiled-share 0 --peers floor formula --plot {tmp_path}/plot.png"
-    )
-    rows = run(sweep, options)
+    options = "--count 10 --max-elements 2e4 --compiled-share 0 --use first --peers floor formula"
+    rows = run(sweep, f"{options} --plot {tmp_path}/plot.png")
     assert rows.case.nunique() == 10 and rows.elements.max() <= 2e4
     ratios = rows.pivot(index="case", columns="contender", values="microseconds").eval("formula / ours")
-    summary = next(line for line in capsys.readouterr().out.splitlines() if "any case" in line)
+    summary = next(line for line in capsys.readouterr().out.splitlines() if "over the formula" in line)
     assert [float(cell) for cell in summary.split("|")[2:5]] == pytest.approx(
         [10, ratios.median(), ratios.min()], abs=0.006
     )
@@ -183,6 +265,7 @@ def test_a_seed_fixes_the_sweep_and_it_covers_every_option(capsys):
 
     assert listed(1) == listed(1) != listed(2)
     flags = {"module", "compiled", "inference", "inplace", "saturated", "left_tail", "gradient=stride_0"}
+    flags |= {f"use={use}" for use in USES[1:]}
     assert {*OPS, *FORMS, *LAYOUTS[1:], *flags} <= set(listed(1).split())
 
 
