@@ -1,30 +1,29 @@
-"""The one builder of the native kernels, used by setup.py and by the first import."""
+"""The cache of compiled kernels, which setup.py and the first import both fill."""
 
 import hashlib
-import json
 import os
 import platform
-import re
 import shutil
-import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from . import toolchain
+from . import compilers, cuda_toolkit, toolchain
+from .compilers import MODULE_NAME, CommandFailed, Commands
 from .toolchain import KernelsUnavailable
 
 PACKAGE = Path(__file__).resolve().parents[1]
-MODULE_NAME = "_kernels"
 
-# What a log says when the build was stopped from outside, and so may well succeed next time.
-_INTERRUPTED = re.compile(r"Killed|Terminated|interrupted by|No space left|quota exceeded|out of memory")
+_COMPILER_VARIABLES = (
+    *("CPATH", "CPLUS_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX"),
+    *("NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"),
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,7 @@ class Target:
             _sources(),
             self.cxx_flags,
             self.nvcc_flags,
+            cuda_toolkit.PTX_ARCHITECTURES,
             torch.__version__,
             torch.version.git_version,
             torch.version.cuda,
@@ -59,7 +59,10 @@ class Target:
 
     @property
     def nvcc_flags(self) -> list[str]:
-        return ["-O3", "--expt-relaxed-constexpr", "-DTANHEXP_WITH_CUDA"] if self.cuda else []
+        flags = ["-std=c++17", "-O3", "--expt-relaxed-constexpr", "-DTANHEXP_WITH_CUDA"]
+        # Under _GNU_SOURCE, glibc 2.41 and later declare sinpi, and then rsqrt, in conflict with the headers
+        # of nvcc before 13.2. C++20's standard headers need _GNU_SOURCE, which is why this is C++17.
+        return [*flags, "-U_GNU_SOURCE", "-D_DEFAULT_SOURCE"] if self.cuda else []
 
 
 def targets(instruction_set: str) -> list[Target]:
@@ -73,9 +76,8 @@ def cached_binary(target: Target) -> Path:
     try:
         binary = _cache_folder(target) / target.file_name
         if not binary.exists():
-            compiler = toolchain.find_compiler()
-            toolkit = toolchain.find_cuda_toolkit() if target.cuda else None
-            _build_once(target, binary, compiler, toolkit)
+            commands = compilers.find_commands(target.cxx_flags, target.nvcc_flags, target.cuda)
+            _build_once(target, binary, commands)
     except OSError as error:
         raise KernelsUnavailable(
             f"the build could not run ({error}). If the cache is at fault, "
@@ -92,16 +94,9 @@ def _cache_folder(target: Target) -> Path:
     return root.absolute() / "tanhexp_cuda" / _digest(platform.libc_ver(), architectures)
 
 
-def _build_once(target: Target, binary: Path, compiler: str, toolkit: Path | None) -> None:
+def _build_once(target: Target, binary: Path, commands: Commands) -> None:
     """Of the processes that arrive together, one compiles and the others take its result."""
     import filelock  # Here, because it takes longer to import than the rest of this package.
-
-    # A failure is remembered by its log, or every rank and data loader worker would wait for it again.
-    tools = [Path(compiler).resolve(), *([toolkit / "bin" / "nvcc"] if toolkit else [])]
-    settings = [os.environ.get(name) for name in ("CXX", "CC", "PYTORCH_NVCC", "NVCC_APPEND_FLAGS")]
-    failure = binary.with_suffix(
-        f".{_digest([(tool, tool.stat().st_mtime) for tool in tools], settings)}.log"
-    )
 
     binary.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(binary.with_suffix(".lock"))
@@ -111,52 +106,77 @@ def _build_once(target: Target, binary: Path, compiler: str, toolkit: Path | Non
         _say("waiting for another process that is compiling the kernels")
         lock.acquire()
     try:
-        if not binary.exists() and not failure.exists():
-            _build(target, binary, failure, compiler, toolkit)
+        if not binary.exists():
+            _build(target, binary, commands)
     finally:
         lock.release()
 
-    if not binary.exists():
-        log = failure.read_text(errors="replace")
-        errors = re.findall(r"^.*(?:error\b|Error:|fatal\b).*$", log, re.MULTILINE) or ["no message"]
-        raise KernelsUnavailable(
-            f"compiling them failed ({errors[0].strip()[:300]}). The whole output is in {failure}; "
-            "delete that file to try again."
-        )
 
+def _build(target: Target, binary: Path, commands: Commands) -> None:
+    """Leaves `binary`, by an atomic rename, or raises."""
+    # An error in the sources is remembered, or every rank and data loader worker would wait for it again.
+    remembered = binary.with_suffix(f".{_digest(commands, _toolchain_state(commands))}.log")
+    if remembered.exists():
+        raise _remembered_failure(remembered)
 
-def _build(target: Target, binary: Path, failure: Path, compiler: str, toolkit: Path | None) -> None:
-    """Leaves either `binary` or the log `failure`, each by an atomic rename."""
-    devices = "CPU and CUDA" if target.cuda else "CPU"
-    _say(f"compiling the {devices} kernels for torch {torch.__version__}; this takes a few minutes, once")
-    start = time.monotonic()
     # A fresh folder each time: the compilers of a killed build may still be writing to the old one.
     prefix = f"{binary.stem}.build-"
     for abandoned in binary.parent.glob(f"{prefix}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=binary.parent, ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        result = _run_compilers(target, folder, compiler, toolkit)
-        if result.returncode == 0:
-            (folder / f"{MODULE_NAME}.so").replace(binary)
-            _say(f"compiled {binary} in {time.monotonic() - start:.0f} s")
-            return
-        log = result.stdout.replace(f"{folder}{os.sep}", "")
-        if result.returncode < 0 or _INTERRUPTED.search(log):
+        folder, start, tools_work = Path(name), time.monotonic(), False
+        try:
+            # A fault of the tools shows here within seconds, so it need not be remembered.
+            compilers.compile_and_link(commands, folder, _write_trial(target, folder))
+            tools_work = True
+            devices = "CPU and CUDA" if target.cuda else "CPU"
+            _say(f"compiling the {devices} kernels for torch {torch.__version__}; this takes minutes, once")
+            if target.cuda and not cuda_toolkit.listed_architecture_flags():
+                architectures = cuda_toolkit.default_architecture_flags(commands.nvcc[0])
+                commands = replace(commands, nvcc=commands.nvcc + architectures)
+            compilers.compile_and_link(commands, folder, _write_sources(target, folder)).replace(binary)
+        except CommandFailed as failure:
+            log = remembered if tools_work and failure.is_source_error else binary.with_suffix(".last.log")
+            (folder / "log").write_text(failure.log, errors="replace")
+            (folder / "log").replace(log)
+            if log == remembered:
+                raise _remembered_failure(log) from None
             raise KernelsUnavailable(
-                f"the build was stopped (status {result.returncode}), and the next import will try again. "
-                f"If memory ran out, set MAX_JOBS=1. Its output ended with:\n{log[-500:]}"
-            )
-        (folder / "log").write_text(log, errors="replace")
-        (folder / "log").replace(failure)
-        _say(f"compiling failed; see {failure}")
+                f"the build failed ({failure.cause}), and the next import will try again. "
+                f"{'If memory ran out, set MAX_JOBS=1. ' if tools_work else ''}The whole output is in {log}."
+            ) from None
+    _say(f"compiled {binary} in {time.monotonic() - start:.0f} s")
 
 
-def _run_compilers(
-    target: Target, folder: Path, compiler: str, toolkit: Path | None
-) -> subprocess.CompletedProcess[str]:
-    # Compile the very bytes that the key was made from, even if the files are edited meanwhile.
-    sources, joined = [], []
+def _toolchain_state(commands: Commands) -> list[object]:
+    """What can change the outcome of the same commands: the programs' own files, and the environment."""
+    # nvcc's host compiler is gcc unless it is named, and a compiler may follow a wrapper such as ccache.
+    programs = filter(None, map(shutil.which, [*commands.link, *commands.nvcc, "gcc"]))
+    return [*map(os.path.getmtime, programs), *map(os.environ.get, _COMPILER_VARIABLES)]
+
+
+def _remembered_failure(log: Path) -> KernelsUnavailable:
+    _command, _, output = log.read_text(errors="replace").partition("\n")
+    return KernelsUnavailable(
+        f"compiling them failed ({compilers.cause_in(output)}). The whole output is in {log}; "
+        "delete that file to try again."
+    )
+
+
+def _write_trial(target: Target, folder: Path) -> list[str]:
+    """Writes files that need a working toolchain and nothing else, and returns their names."""
+    files = {"trial.cpp": "#include <Python.h>\n#include <cmath>\n"}
+    if target.cuda:
+        files["trial.cpp"] += "#include <cuda_runtime_api.h>\n"
+        files["trial.cu"] = "#include <cuda_fp16.h>\n__global__ void trial() {}\n"
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    return list(files)
+
+
+def _write_sources(target: Target, folder: Path) -> list[str]:
+    """Copies the bytes that the key was made from, so later edits cannot get in. Returns what to compile."""
+    separate, joined = [], []
     for name, content in _sources():
         path = folder / "csrc" / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -164,43 +184,13 @@ def _run_compilers(
         if path.suffix not in (".cpp", ".cu") or (name.startswith("cuda/") and not target.cuda):
             continue
         if name.startswith(("cpu/", "cuda/")):
-            sources.append(str(path))
+            separate.append(f"csrc/{name}")
         else:
             joined.append(f'#include "{name}"\n')
     # Parsing torch's headers takes most of these files' time, so they are compiled as one.
     (folder / "joined.cpp").write_text("".join(joined))
-    sources.insert(0, str(folder / "joined.cpp"))
-
-    environment = {
-        **os.environ,
-        "PATH": os.pathsep.join(filter(None, [toolchain.ninja_folder(), os.environ.get("PATH", os.defpath)])),
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-    }
-    if toolkit:
-        environment["CUDA_HOME"] = str(toolkit)
-        # NVIDIA's wheels have no unversioned name for the linker to find.
-        if runtime := next(toolkit.glob("lib*/libcudart.so.*"), None):
-            (folder / "libcudart.so").symlink_to(runtime)
-    arguments = {
-        "name": MODULE_NAME,
-        "sources": sources,
-        "build_directory": str(folder),
-        "with_cuda": target.cuda,
-        "extra_include_paths": [str(folder / "csrc")],
-        "extra_cflags": target.cxx_flags + toolchain.compiler_specific_flags(compiler),
-        "extra_cuda_cflags": target.nvcc_flags,
-        "extra_ldflags": ["-L."],
-    }
-    return subprocess.run(
-        [sys.executable, str(Path(__file__).with_name("compile_script.py")), json.dumps(arguments)],
-        cwd=folder,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-        check=False,
-    )
+    # The slowest files come first, so that the cores finish together.
+    return ["joined.cpp", *separate]
 
 
 @cache

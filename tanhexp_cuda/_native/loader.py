@@ -20,7 +20,8 @@ def _import(binary: Path) -> ModuleType:
         spec.loader.exec_module(module)
     except ImportError as error:
         raise KernelsUnavailable(
-            f"{binary} does not load ({error}). Delete it, and the next import compiles it again."
+            f"{binary} does not load ({error}). If it is damaged, delete it, and the next import compiles "
+            "it again. If it needs a newer libstdc++, update the one that Python loads."
         ) from error
     return module
 
