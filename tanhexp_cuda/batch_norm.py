@@ -1,15 +1,14 @@
 """BatchNorm, an optional residual and TanhExp as one module."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ._joining import (
-    is_customised,
-    is_fusable_activation,
-    is_fusable_residual,
-    is_plain_or_distributed,
-    joined,
-)
+from .fuse import layers
+from .fuse.norms import norm_named
+from .fuse.observing import note
 from .modules import Activation
 
 
@@ -31,14 +30,27 @@ class BatchNormTanhExp(nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        norm, activation = self.norm, self.activation
-        if (
-            is_plain_or_distributed(x)
-            and isinstance(norm, _BatchNorm)
-            and type(norm).forward is _BatchNorm.forward
-            and not is_customised(norm)
-            and is_fusable_activation(activation, x)
-            and (residual is None or (is_plain_or_distributed(residual) and is_fusable_residual(residual, x)))
-        ):
-            return joined(norm, activation, x, residual)
+        norm = self.norm
+        activation: Any = self.activation
+        kind = norm_named(layers.forward_name(type(norm)))
+        if kind is None or layers.forward_name(type(activation)) != layers.ACTIVATION:
+            reason = "the norm or the activation is of a kind that has no fused op"
+        elif layers.is_customised(norm) or layers.is_customised(activation):
+            reason = "it or its norm has hooks, or is excluded"
+        elif not _suits_the_op(x) or (prepared := kind.prepare(norm, x)) is None:
+            reason = "the fused op does not take this input"
+        elif not (residual is None or (_suits_the_op(residual) and layers.match(prepared, residual))):
+            reason = "the residual has another shape or dtype"
+        elif not layers.Coefficients(activation.alpha, activation.a, activation.dim).fit(x, 1):
+            reason = "its parameters lie along another dimension than the channels"
+        else:
+            note(activation, ("norm",) if residual is None else ("norm", "residual"), norm)
+            return kind.fused(norm, prepared, alpha=activation.alpha, a=activation.a, residual=residual)
+        note(activation, reason=reason)
         return activation(norm(x) if residual is None else norm(x) + residual)
+
+
+def _suits_the_op(x: Tensor) -> bool:
+    # nn.BatchNorm leaves a DTensor's running statistics as they were; the fused op updates them.
+    is_distributed = isinstance(x, Tensor) and hasattr(x, "device_mesh")
+    return is_distributed or (layers.is_plain(x) and not torch.jit.is_tracing())

@@ -1,35 +1,48 @@
-"""Ways that a `forward` might use a norm's output: FUSABLE, AWKWARD and OVERWRITING."""
+"""Bodies of a `forward`, as source, and the block that runs them."""
 
-import io
+import itertools
+import linecache
+import textwrap
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tanhexp_cuda import LearnableTanhExp, tanhexp
+from tanhexp_cuda import LearnableTanhExp, TanhExp, tanhexp
+
+_file_numbers = itertools.count()
 
 
-def simple(m, h):
-    return m.act(m.norm(h))
-
-
-class Block(nn.Module):
-    """Each call names the body of its `forward`."""
-
+class Parts(nn.Module):
     def __init__(self, **options):
         super().__init__()
-        self.conv = nn.Conv1d(4, 4, 1)
-        self.norm = nn.BatchNorm1d(4, **options)
-        self.act = LearnableTanhExp(4)
-        self.act_ = LearnableTanhExp(4, inplace=True)
+        self.conv, self.other = nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1)
+        self.norm, self.norm2 = nn.BatchNorm1d(4, **options), nn.BatchNorm1d(4)
+        self.act, self.act_ = LearnableTanhExp(4), LearnableTanhExp(4, inplace=True)
+        self.fixed, self.last_axis = TanhExp(alpha=0.5), LearnableTanhExp(4, dim=-1)
+        self.shortcut = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4))
+        self.layers = nn.ModuleList([nn.BatchNorm1d(4), nn.Identity(), TanhExp(True)])
+        self.idle, self.drop, self.relu_ = nn.Dropout(0.0), nn.Dropout(0.5), nn.ReLU(inplace=True)
+        self.flag, self.nothing = True, None
 
-    def forward(self, x, body=simple):
-        return body(self, self.conv(x))
+    @property
+    def drift(self):
+        return self.norm.running_mean.sum().item()
+
+    def overwriting(self, tensor):
+        """Yields two layers, and changes `tensor` between them."""
+        yield self.norm
+        tensor.data.mul_(2)
+        yield self.act
 
 
-class Scaled(torch.autograd.Function):
+class Block(Parts):
+    def forward(self, x):
+        return self.act(self.norm(self.conv(x)) + x)
+
+
+class Squared(torch.autograd.Function):
     @staticmethod
     def forward(ctx, y):
         ctx.save_for_backward(y)
@@ -40,275 +53,114 @@ class Scaled(torch.autograd.Function):
         return 2 * ctx.saved_tensors[0] * grad
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, y):
-        return y
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
-class DoubledInPlace(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, y):
-        ctx.mark_dirty(y)
-        return y.mul_(2)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad
-
-
 class Subclass(torch.Tensor):
     pass
 
 
-def add_in_place_through_an_alias(m, h):
-    y = alias = m.norm(h)
-    alias += h
-    return m.act(y)
+def defined(source):
+    """The names that `source` defines. Its text can be found as that of a notebook's cell can."""
+    file = f"<forward {next(_file_numbers)}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    names = {"torch": torch, "nn": nn, "F": F, "checkpoint": checkpoint, "tanhexp": tanhexp}
+    names |= {"Parts": Parts, "Squared": Squared, "Subclass": Subclass, "__name__": __name__}
+    exec(compile(source, file, "exec"), names)
+    return names
 
 
-def activate_in_place_and_drop_the_result(m, h):
-    y = m.norm(h)
-    m.act_(y)
-    return Scaled.apply(y)
+def block(body, **options):
+    """A module whose `forward` takes `x`, sets `h = self.conv(x)`, and goes on with `body`."""
+    lines = textwrap.indent(f"h = self.conv(x)\n{body}", " " * 8)
+    return defined(f"class Block(Parts):\n    def forward(self, x):\n{lines}\n")["Block"](**options)
 
 
-def read_the_shape(m, h):
-    y = m.norm(h)
-    assert isinstance(y, torch.Tensor) and y.shape == h.shape and y.dtype == h.dtype and y.dim() == 3
-    return m.act(y) * y.size(1)
+NORM, RESIDUAL, GATE = ("norm",), ("norm", "residual"), ("gate",)
 
-
-def read_the_statistics(m, h):
-    y = m.norm(h)
-    mean = m.norm.running_mean.clone()
-    return m.act(y) + mean
-
-
-def finish_in_reverse_order(m, h):
-    first, second = m.norm(h), m.norm(h * 2 + 1)
-    return m.act(second) * m.act(first)
-
-
-def drop_an_output(m, h):
-    m.norm(h + 1)
-    return simple(m, h)
-
-
-def call_twice(m, h):
-    return simple(m, h) * simple(m, h.sin())
-
-
-def all_without_grad(m, h):
-    with torch.no_grad():
-        y = simple(m, h)
-    return y * h
-
-
-FUSABLE = [
-    simple,
-    add_in_place_through_an_alias,
-    activate_in_place_and_drop_the_result,
-    read_the_shape,
-    read_the_statistics,
-    finish_in_reverse_order,
-    drop_an_output,
-    call_twice,
-    all_without_grad,
-    pytest.param(lambda m, h: m.act(m.norm(h) + h), id="residual on the right"),
-    pytest.param(lambda m, h: m.act_(h.sin() + m.norm(h)), id="residual on the left"),
-    pytest.param(lambda m, h: m.act(torch.add(m.norm(h), h.mT)), id="transposed residual"),
-    pytest.param(lambda m, h: tanhexp(m.norm(h), 0.5, 0.1), id="functional"),
-]
-
-
-def use_before(m, h):
-    y = m.norm(h)
-    return y.sin() * m.act(y)
-
-
-def use_after(m, h):
-    y = m.norm(h)
-    return m.act(y) * y.sin()
-
-
-def activate_twice(m, h):
-    y = m.norm(h)
-    return m.act(y) * tanhexp(y)
-
-
-def use_after_the_add(m, h):
-    y = m.norm(h)
-    z = y + h
-    y.mul_(2)
-    return m.act(z) * y
-
-
-def write_through_a_view(m, h):
-    y = m.norm(h)
-    y[0].mul_(3)
-    return m.act(y) + Scaled.apply(y)
-
-
-def add_to_the_residual(m, h):
-    total = h.clone()
-    total += m.norm(h)
-    return m.act(total)
-
-
-def normalise_without_grad(m, h):
-    with torch.no_grad():
-        y = m.norm(h)
-    return m.act(y)
-
-
-def activate_without_grad(m, h):
-    y = m.norm(h)
-    with torch.no_grad():
-        z = m.act(y)
-    return z * y
-
-
-def add_without_grad(m, h):
-    y = m.norm(h)
-    with torch.no_grad():
-        y += h
-    return m.act(y)
-
-
-def look_in_inference_mode(m, h):
-    y = m.norm(h)
-    with torch.inference_mode():
-        largest = y.max().item()
-    return m.act(y) * largest
-
-
-def custom_function_after_the_activation(m, h):
-    y = m.norm(h) + h
-    return m.act(y) * Scaled.apply(y)
-
-
-def custom_function_in_place(m, h):
-    y = m.norm(h)
-    DoubledInPlace.apply(y)
-    return m.act(y)
-
-
-def tensor_hook(m, h):
-    y = m.norm(h)
-    y.register_hook(lambda grad: grad * 3)
-    return m.act(y)
-
-
-def switch_mode_in_between(m, h):
-    y = m.norm(h)
-    m.train(not m.training)
-    y = m.act(y * 2)
-    m.train(not m.training)
-    return y
-
-
-def behind_torch_function(m, h):
-    y = m.norm(h)
-    with torch._C.DisableTorchFunction():  # As an op called from C++ or TorchScript is.
-        z = y.sin()
-    return m.act(y) * z
-
-
-def saved_and_loaded(m, h):
-    file = io.BytesIO()
-    torch.save(m.norm(h), file)
-    return torch.load(io.BytesIO(file.getvalue())).detach() * h
-
+# Each body, and what its activations are fused with.
+FUSABLE = {
+    "return self.act(self.norm(h))": [NORM],
+    "return self.act(self.norm(h) + x)": [RESIDUAL],
+    "return self.act_(h.sin() + self.norm(h))": [RESIDUAL],
+    "r = h.mT\nreturn self.act(self.norm(h) + r)": [RESIDUAL],
+    "y = self.norm(h)\ny += x\nreturn self.act_(y)": [RESIDUAL],
+    "y = self.norm(h)\ny += self.shortcut(x)\nreturn self.act_(y)": [RESIDUAL],
+    "y = self.norm(h)\nif self.nothing is None:\n x = self.other(x)\nreturn self.act(y + x)": [RESIDUAL],
+    "y: torch.Tensor = self.norm(h)\nz = y\nreturn self.act(z), self.flag": [NORM],
+    "y = self.norm(h) if self.flag else h\nreturn self.act(self.idle(y)) if self.flag else y": [NORM],
+    "y = self.norm(h)\nreturn self.act(y).flatten(1)": [NORM],
+    "kept = []\ny = self.norm(h)\nkept.append(self.act(y))\nreturn kept": [NORM],
+    "self.norm(h + 1)\nreturn self.act(self.norm(h)) * self.act(self.norm(h.sin()))": [NORM, NORM],
+    "for layer in self.layers:\n h = layer(h)\nreturn h": [NORM],
+    "for i in range(len(self.layers)):\n h = self.layers[i](h)\nreturn h": [NORM],
+    "y = getattr(self, f'norm{2}')(h)\nreturn getattr(self, 'act')(y)": [NORM],
+    "return [self.act(norm(h)) for norm in (self.norm, self.norm2)]": [NORM, NORM],
+    "with torch.no_grad():\n y = self.norm(h)\n y = self.act(y)\nreturn y * h": [NORM],
+    "try:\n return self.act(self.norm(h))\nfinally:\n self.flag = False": [NORM],
+    "def inner(h):\n h = self.norm(h)\n return self.act(h)\nreturn inner(h)": [NORM],
+    "self.__y = self.act(self.norm(h))\nreturn self._Block__y": [NORM],
+    "return tanhexp(self.norm(h))": [NORM],
+    "y = self.norm(h)\nreturn tanhexp(y, 0.5, a=0.1)": [NORM],
+    "r = x * 1\nr += self.act(self.norm(h) + r)\nreturn r": [RESIDUAL],
+    "r = x * 1\nself.other(r)\nalias = r\ny = self.act(self.norm(h) + r)\nalias *= 2\nreturn y": [RESIDUAL],
+    "return self.fixed(h) * self.other(x)": [GATE],
+    "return self.fixed(h) * self.drop(x).sin()": [GATE],
+    "return x * self.last_axis(h)": [GATE],
+    "gate, up = h.chunk(2, -1)\nreturn up * self.fixed(gate)": [GATE],
+    "y = self.fixed(h)\ny *= x\nreturn y": [GATE],
+}
 
 AWKWARD = [
-    use_before,
-    use_after,
-    activate_twice,
-    use_after_the_add,
-    write_through_a_view,
-    add_to_the_residual,
-    normalise_without_grad,
-    activate_without_grad,
-    add_without_grad,
-    look_in_inference_mode,
-    custom_function_after_the_activation,
-    custom_function_in_place,
-    tensor_hook,
-    switch_mode_in_between,
-    behind_torch_function,
-    saved_and_loaded,
-    *(
-        pytest.param(body, id=name)
-        for name, body in {
-            "returned": lambda m, h: m.norm(h),
-            "custom function": lambda m, h: m.act(Scaled.apply(m.norm(h))),
-            "custom function of the sum": lambda m, h: Scaled.apply(m.norm(h).add_(h.sin())),
-            "custom identity": lambda m, h: m.act(Reversed.apply(m.norm(h))),
-            "dropout": lambda m, h: m.act(F.dropout(m.norm(h), 0.5, m.training)),
-            "in a list": lambda m, h: m.act(torch.cat([m.norm(h), h])),
-            "by keyword": lambda m, h: m.act(torch.mul(h, other=m.norm(h))),
-            "as a list": lambda m, h: h * m.norm(h).tolist()[0][0][0],
-            "two adds": lambda m, h: m.act(m.norm(h) + h + h),
-            "two norms": lambda m, h: m.act(m.norm(h) + m.norm(h.sin())),
-            "added to itself": lambda m, h: m.act(torch.add(*[m.norm(h)] * 2)),
-            "scaled add": lambda m, h: m.act(torch.add(m.norm(h), h, alpha=2)),
-            "number added": lambda m, h: m.act(m.norm(h) + 1),
-            "broadcast add": lambda m, h: m.act(m.norm(h) + h[0]),
-            "narrower residual": lambda m, h: m.act(m.norm(h) + h.float()),
-            "subclass": lambda m, h: m.act(m.norm(h) + h.as_subclass(Subclass)).as_subclass(torch.Tensor),
-            "another axis": lambda m, h: tanhexp(m.norm(h), m.act.alpha, dim=2),
-            "bias": lambda m, h: tanhexp(m.norm(h), bias=m.act.a),
-            "strides of a transposed input": lambda m, h: h * m.act(m.norm(h.mT)).stride(1),
-            "strides of a transposed sum": lambda m, h: h * m.act(h.mT + m.norm(h)).stride(1),
-            "checkpoint": lambda m, h: checkpoint(simple, m, h, use_reentrant=False),
-            "checkpoint in between": lambda m, h: checkpoint(m.act, m.norm(h), use_reentrant=False),
-            "reentrant checkpoint": lambda m, h: checkpoint(simple, m, h, use_reentrant=True),
-            "reentrant checkpoint in between": lambda m, h: checkpoint(m.act, m.norm(h), use_reentrant=True),
-        }.items()
-    ),
-]
-
-
-def overwrite_the_input(m, h):
-    y = m.norm(h)
-    h.mul_(2)
-    return m.act(y)
-
-
-def overwrite_the_residual(m, h):
-    residual = h.clone()
-    y = m.norm(h) + residual
-    residual[0] = 0
-    return m.act(y)
-
-
-def overwrite_the_weight(m, h):
-    y = m.norm(h)
-    m.norm.weight.mul_(2)
-    return m.act(y)
-
-
-def replace_the_weight(m, h):
-    y = m.norm(h)
-    m.norm.weight.data = m.norm.weight * 2
-    return m.act(y)
-
-
-def train_in_between(m, h):
-    y = m.norm.eval()(h)
-    z = m.norm.train()(h)
-    return m.act(y) + m.act(z)
-
-
-OVERWRITING = [
-    overwrite_the_input,
-    overwrite_the_residual,
-    overwrite_the_weight,
-    replace_the_weight,
-    train_in_between,
+    # The norm's output has another use.
+    "return self.norm(h)",
+    "y = self.norm(h)\nreturn y.sin() * self.act(y)",
+    "y = self.norm(h)\nreturn self.act(y) * y.sin()",
+    "y = self.norm(h)\nreturn self.act(y) * tanhexp(y)",
+    "y = self.norm(h)\nz = y + h\ny.mul_(2)\nreturn self.act(z) * y",
+    "y = self.norm(h)\ny[0].mul_(3)\nreturn self.act(y) + Squared.apply(y)",
+    "y = alias = self.norm(h)\nalias += h\nreturn self.act(y)",
+    "y = self.norm(h)\nalias = y\ny += h\nreturn self.act(y), alias",
+    "y = self.norm(h)\nself.act_(y)\nreturn Squared.apply(y)",
+    "y = self.norm(h)\nkept = [y]\nreturn self.act_(y), kept",
+    "y = self.norm(h)\nlater = lambda: y\nreturn self.act_(y), later()",
+    "y = self.norm(h)\nfor _ in range(2):\n h = self.act(y)\nreturn h",
+    "y = h\nwhile True:\n z = self.act(y)\n if y is not h:\n  break\n y = self.norm(h)\nreturn y, z",
+    "y = self.norm(h)\ntry:\n y = self.act(y).nothing\nexcept AttributeError:\n pass\nreturn y",
+    "y = self.norm(h)\nreturn locals()['y']",
+    "y = self.norm(h)\nmatch y:\n case torch.Tensor(dtype=torch.float64):\n  return self.act(y)",
+    "y = self.norm(h)\ny.register_hook(lambda grad: grad * 3)\nreturn self.act(y)",
+    "y = self.norm(h)\nz = self.act(y) * y\nreturn z * torch.autograd.grad(z.sum(), y, retain_graph=True)[0]",
+    "self.z = self.norm(h)\nreturn self.act(self.z)",
+    "z = self.norm(h)\nt = torch.empty(0).to(h)\nt.data = z\nreturn t + 0, z.tolist(), nn.Parameter(z)",
+    "return self.act(torch.from_numpy(self.norm(h).numpy(force=True)).to(h)) * h",
+    "total = h.clone()\nalias = total\ntotal += self.norm(h)\nreturn self.act(total), alias",
+    # Something changes while the norm would be waiting.
+    "y = self.norm(h)\nmean = self.norm.running_mean.clone()\nreturn self.act(y) + mean",
+    "y = self.norm(h)\ndrift = self.drift\nreturn self.act(y) + drift",
+    "y = self.norm(h)\nif self.norm.num_batches_tracked == 1:\n return y\nreturn self.act(y)",
+    "y = self.norm(h)\nh.data.mul_(2)\nreturn self.act(y).detach() * x",
+    "y = self.norm(h)\nself.relu_(h)\nreturn self.act(y).detach() * x",
+    "y = self.norm(h)\nself.act_(h)\nreturn self.act(y).detach() * x",
+    "r = h.clone()\ny = self.norm(h) + r\nr[0] = 0\nreturn self.act(y)",
+    "y = self.norm(h)\nself.norm.weight.data = self.norm.weight * 2\nreturn self.act(y).detach() * x",
+    "y = self.norm(h)\nself.train(not self.training)\nreturn self.act(y)",
+    "y = h\nfor layer in self.overwriting(h):\n y = layer(y)\nreturn y.detach() * x",
+    "first = self.norm(h)\nsecond = self.norm(h * 2 + 1)\nreturn self.act(second) * self.act(first)",
+    "with torch.no_grad():\n y = self.norm(h)\nreturn self.act(y)",
+    "y = self.norm(h)\nwith torch.no_grad():\n y += h\nreturn self.act(y)",
+    "y = self.norm(h)\nwith torch.no_grad():\n y = self.act(y)\nreturn y * h",
+    "y = self.norm(h)\ndel y\nreturn h",
+    "y = self.fixed(h)\nh.data.mul_(2)\nreturn (y * x).detach() * x",
+    "return (self.fixed(h) * self.relu_(h)).detach() * x",
+    # The fused op would mean something else.
+    "return self.act(self.drop(self.norm(h)))",
+    "return self.act(self.norm(h) + h + h)",
+    "y = self.norm(h)\ny += y\nreturn self.act(y)",
+    "return self.act(self.norm(h) + 1), self.act(self.norm(h) + h[0]), self.act(self.norm(h) + h.float())",
+    "return self.act(self.norm(h) + h.as_subclass(Subclass)).as_subclass(torch.Tensor)",
+    "return self.last_axis(self.norm(h)), tanhexp(self.norm(h), bias=self.act.a)",
+    "return h * self.act(self.norm(h.mT)).stride(1) * self.act(h.mT + self.norm(h)).stride(1)",
+    "return self.act(h) * x, self.fixed(h) * x[0], self.fixed(h) * 2, (x.mT * self.fixed(h)).stride()",
+    "gate = h.detach()\ny = self.fixed(gate) * x\ngate += 1\nreturn y",
+    # Checkpoints within the chain.
+    "return checkpoint(self.act, self.norm(h), use_reentrant=False)",
+    "return self.act(checkpoint(self.shortcut, x, use_reentrant=True) + x)",
 ]

@@ -8,7 +8,7 @@ import torch
 from oracle import typed
 from torch import nn
 from torch.testing import assert_close
-from twins import randomised, reaches_the_fused_op, step, unfused_norms
+from twins import fused_op_calls, randomised, step, unfused_norms
 
 from tanhexp_cuda import BatchNormTanhExp, LazyLearnableTanhExp, LearnableTanhExp, TanhExp
 
@@ -107,7 +107,7 @@ def test_has_the_errors_of_its_norm(device, shape, message):
 def test_wrong_width_leaves_the_statistics_alone(device):
     module = build(nn.BatchNorm1d(4), TanhExp(), device)
     before = module.norm.running_mean.clone()
-    with pytest.raises(ValueError, match=r"running_mean has shape \(4,\)"):
+    with pytest.raises(RuntimeError, match="running_mean should contain 5 elements"):
         module(sample(device, 6, 5))
     assert torch.equal(module.norm.running_mean, before)
 
@@ -191,4 +191,4 @@ def test_compiles_to_the_fused_op(device, compiled_as_large):
     module.compile(backend="aot_eager", fullgraph=True)
     inputs = sample(device, 3, 4, 5, 2), sample(device, 3, 4, 5, 2)
     check_both_modes(module, *inputs, oracle=oracle)
-    assert reaches_the_fused_op(module, *inputs)
+    assert fused_op_calls(module, *inputs) == 1

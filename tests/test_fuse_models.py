@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 from torchvision import models
 from torchvision.models.resnet import BasicBlock
-from twins import Twins, reaches_the_fused_op, step, unfused_norms
+from twins import Twins, fused_op_calls, step, unfused_norms
 
 from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, fuse, replace_activations
 
@@ -47,9 +47,8 @@ def test_finds_every_chain(device, build, activation, fused, unfused):
     x = torch.randn(4, 3, 33, 33, dtype=torch.float64).contiguous(memory_format=torch.channels_last)
     twins = Twins(replace_activations(build(), activation, example_inputs=x.float()), device)
     x = x.to(device)
-    assert unfused_norms(twins.plain, x) == fused + unfused
-    twins.fused(x)
-    assert twins.unfused_norms(x) == unfused
+    assert unfused_norms(copy.deepcopy(twins.plain), x) == fused + unfused
+    assert unfused_norms(copy.deepcopy(twins.fused), x) == unfused
     assert_close(step(twins.fused, x), step(twins.plain, x), rtol=1e-6, atol=1e-6)
 
 
@@ -60,7 +59,7 @@ def test_fuses_under_autocast(device, dtype):
     x = torch.randn(4, 3, 6, 6, device=device).contiguous(memory_format=torch.channels_last)
     exact = copy.deepcopy(plain).double()(x.double())
     with torch.autocast(device, dtype):
-        assert [unfused_norms(fused, x) for _ in range(2)] == [2, 0]
+        assert [unfused_norms(fused, x) for _ in range(2)] == [0, 0]
         y, expected = fused(x), plain(x)
     assert y.dtype == dtype and y.stride() == expected.stride()
     # The fused op rounds once, where the unfused chain rounds three times.
@@ -78,10 +77,10 @@ def test_timm_norm_needs_no_first_call(device, compiled_as_large):
     twins.fused = pickle.loads(pickle.dumps(fuse(twins.fused)))
     assert isinstance(twins.fused, BatchNormAct2d)
     with torch.inference_mode():
-        assert twins.unfused_norms(x) == 0
+        assert unfused_norms(copy.deepcopy(twins.fused), x) == 0
     twins.fused.compile(backend="aot_eager", fullgraph=True)
     twins.check(x)
-    assert reaches_the_fused_op(twins.fused, x)
+    assert fused_op_calls(twins.fused, x) == 1
 
 
 def test_timm_norm_keeps_its_dropout(device):

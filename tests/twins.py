@@ -1,4 +1,4 @@
-"""Runs a model beside its unfused twin, and counts the norms that were left unfused."""
+"""Runs a model beside its unfused twin, and tells what was fused."""
 
 import copy
 from unittest import mock
@@ -7,31 +7,45 @@ import torch
 from torch.testing import assert_close
 
 from tanhexp_cuda import fuse
+from tanhexp_cuda._torch_compat import tree_leaves
+from tanhexp_cuda.fuse.observing import observed
 
 
 def unfused_norms(function, *args):
-    """How often `function` calls PyTorch's own BatchNorm."""
-    with mock.patch("torch.batch_norm", wraps=torch.batch_norm) as batch_norm:
+    """How often `function` calls PyTorch's own BatchNorm or GroupNorm."""
+    with (
+        mock.patch("torch.batch_norm", wraps=torch.batch_norm) as batch_norm,
+        mock.patch("torch.group_norm", wraps=torch.group_norm) as group_norm,
+    ):
         function(*args)
-    return batch_norm.call_count
+    return batch_norm.call_count + group_norm.call_count
 
 
-def reaches_the_fused_op(model, *inputs):
+def fused_with(function, *args):
+    """For each activation that `function` fuses, what with."""
+    with observed() as calls:
+        function(*args)
+    return [call.fused_with for call in calls if call.fused_with]
+
+
+def fused_op_calls(model, *inputs, op="batch_norm"):
+    """Counts what compiled code runs, which `observed` cannot see."""
     with torch.autograd.profiler.profile() as profile:
         step(model, *inputs)
-    return any(event.name == "tanhexp_cuda::batch_norm" for event in profile.function_events)
+    events = [event for event in profile.function_events if event.name == f"tanhexp_cuda::{op}"]
+    return sum(event.cpu_parent not in events for event in events)
 
 
-def step(model, *inputs, **options):
+def step(model, *inputs):
     """Everything that one forward and backward pass leaves behind."""
     torch.manual_seed(1)
     model.zero_grad()
-    inputs = [x.detach().requires_grad_() for x in inputs]
-    y = model(*inputs, **options)
-    if y.requires_grad:
-        y.backward(torch.randn(y.shape, dtype=y.dtype, device=y.device))
+    inputs = [x.detach().clone().requires_grad_() for x in inputs]
+    outputs = tree_leaves(model(*inputs))
+    if tracked := [y for y in outputs if isinstance(y, torch.Tensor) and y.requires_grad]:
+        sum((y * torch.randn(y.shape, dtype=y.dtype, device=y.device)).sum() for y in tracked).backward()
     gradients = [tensor.grad for tensor in (*inputs, *model.parameters())]
-    return {"output": y.detach(), "gradients": gradients, "buffers": [b.clone() for b in model.buffers()]}
+    return {"outputs": outputs, "gradients": gradients, "buffers": [b.clone() for b in model.buffers()]}
 
 
 def randomised(model):
@@ -54,10 +68,10 @@ class Twins:
         self.plain.train(mode)
         self.fused.train(mode)
 
-    def check(self, x, steps=1, **options):
+    def check(self, *inputs, steps=1):
         for _ in range(steps):
-            assert_close(step(self.fused, x, **options), step(self.plain, x, **options))
+            assert_close(step(self.fused, *inputs), step(self.plain, *inputs))
 
-    def unfused_norms(self, x, **options):
-        self.plain(x, **options)
-        return unfused_norms(lambda: self.fused(x, **options))
+    def fused_with(self, *inputs):
+        """Checks one step, and tells what it fused."""
+        return fused_with(self.check, *inputs)
