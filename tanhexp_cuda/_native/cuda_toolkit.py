@@ -61,8 +61,8 @@ def find_toolkit() -> Toolkit:
         )
     else:  # NVIDIA's earlier wheels hold no nvcc.
         install = (
-            f"`conda create -p ~/cuda-{major} -c conda-forge cuda-nvcc={torch.version.cuda}` "
-            f"and `export CUDA_HOME=~/cuda-{major}`"
+            f"`conda create -p ~/cuda-{major} --override-channels -c conda-forge "
+            f"cuda-nvcc={torch.version.cuda}` and `export CUDA_HOME=~/cuda-{major}`"
         )
     raise KernelsUnavailable(
         f"no nvcc for torch's CUDA {torch.version.cuda} was found{found}. "
