@@ -1,91 +1,96 @@
-"""Say which kernels are in use, check their gradients, and time them briefly beside the typed formula."""
+"""Say which kernels are in use, hold them to the documented accuracy, and time them briefly.
+
+Exits with 1 if a result is out of bounds, a device has no kernels, torch.compile does not reach them,
+or this release of torch lacks something that the package needs.
+"""
 
 import argparse
 import sys
-import timeit
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from . import backend, tanhexp
+from . import _torch_compat, backend
 from ._native import loader
+from ._self_check import compiling, derivatives, every_input, speed
+from ._self_check.calls import DTYPES, Finding
 
-CHANNELS = 16
-# The batch that is timed: large enough to show the kernels, not the cost of calling them.
-BATCH = {"cpu": 16, "cuda": 512}
-
-Activation = Callable[..., Tensor]
+_FAILURES_SHOWN = 20
 
 
-def formula(x: Tensor, alpha: Tensor | None = None, a: Tensor | None = None) -> Tensor:
-    if alpha is None or a is None:
-        return x * torch.tanh(torch.exp(x))
-    return x * torch.tanh(torch.exp(alpha.view(-1, 1, 1) * x) + a.view(-1, 1, 1))
+def devices() -> list[torch.device]:
+    """The CPU, and one GPU of each model."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    by_model = {torch.cuda.get_device_name(index): index for index in reversed(range(count))}
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in sorted(by_model.values()))]
 
 
-def make_forms(batch: int, side: int, device: str, dtype: torch.dtype) -> dict[str, list[Tensor]]:
-    """The arguments of each form of the activation."""
-
-    def uniform(low: float, high: float, *shape: int) -> Tensor:
-        return torch.empty(shape, device=device, dtype=dtype).uniform_(low, high).requires_grad_()
-
-    x = uniform(-3, 2, batch, CHANNELS, side, side)
-    return {
-        "fixed": [x],
-        "learned": [x, uniform(0.5, 1.5, 1), uniform(-0.5, 0.5, 1)],
-        "per channel": [x, uniform(0.5, 1.5, CHANNELS), uniform(-0.5, 0.5, CHANNELS)],
-    }
+def describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{torch.get_num_threads()} thread(s)"
+    assert loader.extension is not None
+    binary, ptx = loader.extension.cuda_code(device.index)
+    code = f"PTX for compute_{ptx}, which the driver compiled" if ptx != binary else "machine code"
+    return f"{torch.cuda.get_device_name(device)}, running {code} for sm_{binary}"
 
 
-def is_correct(inputs: list[Tensor]) -> bool:
-    matches = torch.allclose(tanhexp(*inputs), formula(*inputs), rtol=1e-12, atol=1e-14)  # type: ignore[arg-type]
-    return matches and torch.autograd.gradcheck(tanhexp, tuple(inputs), raise_exception=False)
+def check(device: torch.device) -> list[str]:
+    """Prints one device's tables, and returns its failures."""
+    if backend(device) == "reference":
+        return [f"{device} has no kernels, so it runs slower PyTorch ops"]
+    print(f"\n{device}: {describe(device)}", flush=True)
+    findings = [finding for dtype in DTYPES for finding in every_input.findings(device, dtype)]
+    findings += derivatives.findings(device)
+    _print_worst(findings)
+    failures = [
+        f"{device}, {_name(found.dtype)}, {found.where}: {found.row}: {found.error:.3g} is over {found.bound}"
+        for found in findings
+        if found.error > found.bound
+    ]
+
+    problem = compiling.problem(device)
+    print(f"\n  torch.compile: {'FAILED' if problem else 'ok'}")
+    if problem:
+        failures.insert(0, f"{device}, torch.compile: {problem}")
+
+    title = f"forward + backward, float32 {'x'.join(map(str, speed.SHAPES[device.type]))}"
+    print(f"\n  {title:<42}{'tanhexp':>10}{'formula':>10}{'speed-up':>10}")
+    for form, ours, typed in speed.timings(device):
+        print(f"  {form:<42}{ours:7.3f} ms{typed:7.3f} ms{typed / ours:9.1f}x", flush=True)
+    return failures
 
 
-def milliseconds(activation: Activation, inputs: list[Tensor], calls: int = 5) -> float:
-    """The best time of one forward and backward pass."""
-    gradient = torch.ones_like(inputs[0])
-
-    def run() -> None:
-        for _ in range(calls):
-            torch.autograd.grad(activation(*inputs), inputs, gradient)
-        if gradient.is_cuda:
-            torch.cuda.synchronize()
-
-    return min(timeit.repeat(run, number=1, repeat=6)) / calls * 1e3
+def _print_worst(findings: list[Finding]) -> None:
+    print(f"\n  {'worst error':<42}" + "".join(f"{_name(dtype):>10}" for dtype in DTYPES))
+    for row in dict.fromkeys(found.row for found in findings):
+        ours = [found for found in findings if found.row == row]
+        cells = [max(found.error for found in ours if found.dtype == dtype) for dtype in DTYPES]
+        verdict = "FAILED" if any(found.error > found.bound for found in ours) else "ok"
+        print(f"  {row:<42}" + "".join(f"{cell:10.3g}" for cell in cells) + f"  {verdict}")
 
 
-def report(device: str) -> bool:
-    """Prints the table of one device, and returns whether every check passed."""
-    checked = make_forms(2, 2, device, torch.float64)
-    timed = make_forms(BATCH[device], 64, device, torch.float32)
-    name = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} threads"
-    print(f"\n{device} ({name}): forward + backward of float32 {tuple(timed['fixed'][0].shape)}")
-    print(f"  {'form':<12}{'gradcheck':>10}{'tanhexp':>12}{'formula':>12}{'speed-up':>10}")
-    passed = True
-    for form, inputs in timed.items():
-        correct = is_correct(checked[form])
-        passed &= correct
-        ours, typed = milliseconds(tanhexp, inputs), milliseconds(formula, inputs)
-        verdict = "ok" if correct else "FAILED"
-        print(f"  {form:<12}{verdict:>10}{ours:9.3f} ms{typed:9.3f} ms{typed / ours:9.1f}x")
-    return passed
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
-def main() -> int:
-    argparse.ArgumentParser(prog="python -m tanhexp_cuda", description=__doc__).parse_args()
-    torch.manual_seed(0)
-    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+def main(arguments: Sequence[str] | None = None) -> int:
+    argparse.ArgumentParser(prog="python -m tanhexp_cuda", description=__doc__).parse_args(arguments)
     print(f"torch {torch.__version__}")
-    for device in devices:
+    present = devices()
+    for device in present:
         print(f"{device} backend: {backend(device)}", flush=True)
-    if "cuda" not in devices:
+    if len(present) == 1:
         print(f"cuda backend: {'compiled, but there is ' if 'cuda' in loader.KERNEL_DEVICES else ''}no GPU")
     if loader.extension is not None:
         print(f"binary: {loader.extension.__file__}")
-    passed = [report(device) for device in devices]
-    return 0 if all(passed) else 1
+
+    failures = [f"torch {torch.__version__} lacks {name}" for name in _torch_compat.MISSING]
+    for device in present:
+        failures += check(device)
+    print(f"\n{len(failures)} check(s) FAILED:" if failures else "\nEvery check passed.")
+    for failure in failures[:_FAILURES_SHOWN]:
+        print(f"  {failure}")
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

@@ -1,0 +1,120 @@
+"""Holds each op's output, gradients and higher derivatives, with random parameters, to float64 autograd.
+
+An error is given as a share of its bound. A parameter's gradient is bounded by the sum of its terms'
+magnitudes. A full-size result is bounded by its rounding, and by the arithmetic on inputs of order 1.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from . import calls
+from .calls import Finding, Layout, Tensors
+
+_EPS = 1e-5
+# By the bytes in an element. For float64 the limit is the oracle's own error near saturation.
+_ARITHMETIC_ERROR = {2: 1e-4, 4: 1e-5, 8: 1e-11}
+_MOMENTS_GAIN = 4  # a norm's moments have an error of their own, which shifts every term the same way
+_GROWTH = 4  # of the bounds with each further derivative, whose terms are that much larger
+_ROWS = {2: "second derivatives", 3: "third derivatives"}
+_RANGES = {"x": (-6, 3), "weight": (1, 2), "var": (2, 4), "alpha": (0.5, 1.5), "a": (-0.5, 0.5)}
+_OTHER_RANGE = (
+    -0.25,
+    1,
+)  # mostly positive, so that an error common to all terms does not cancel in their sum
+
+
+def findings(device: torch.device) -> Iterator[Finding]:
+    generator = torch.Generator(device).manual_seed(0)
+    layouts = calls.LAYOUTS + (calls.LARGE_LAYOUTS if device.type == "cuda" else ())
+    for turn, (op, form, layout) in enumerate(itertools.product(calls.OPS, calls.FORMS, layouts)):
+        shapes: dict[str, tuple[int, ...]] = {n: layout.shape for n in calls.OPS[op] if n in calls.FULL_SIZE}
+        shapes |= {name: (size,) for name, size in calls.parameter_sizes(op, form, layout.shape[1]).items()}
+        tensors = {name: _random(name, shape, generator) for name, shape in shapes.items()}
+        highest = 1 if op == "in place" else 2 if "norm" in op else 3
+        directions = [_random("direction", layout.shape, generator) for _ in range(highest)]
+        for order in range(1, highest + 1):
+            # Higher derivatives cost more, so their storages take turns.
+            storages = calls.STORAGES if order == 1 else (calls.STORAGES[(turn + turn // len(layouts)) % 3],)
+            for finding in _compare(op, tensors, directions[:order], layout, storages):
+                yield finding._replace(where=f"{op}, {form}, {layout.name}, {finding.where}")
+
+
+def _random(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Full-size values are exact in every dtype, and parameters in float32, so one oracle serves all."""
+    values = torch.empty(shape, device=generator.device).uniform_(
+        *_RANGES.get(name, _OTHER_RANGE), generator=generator
+    )
+    return (values if len(shape) == 1 else values.half().bfloat16()).double()
+
+
+def _compare(
+    op: str, tensors: Tensors, directions: list[Tensor], layout: Layout, storages: tuple[str, ...]
+) -> Iterator[Finding]:
+    order = len(directions)
+    exact, sizes = _exact(op, tensors, directions)
+    gain = _MOMENTS_GAIN if calls.takes_moments(op) else 1
+    for dtype, storage in itertools.product(calls.DTYPES, storages):
+        wide = calls.arithmetic_type(dtype)
+        results = _differentiate(
+            lambda leaves, storage=storage: calls.call(op, leaves, layout, storage, _EPS),  # type: ignore[misc]
+            {name: tensor.to(dtype if name in calls.FULL_SIZE else wide) for name, tensor in tensors.items()},
+            [calls.stored(direction.to(dtype), layout, storage) for direction in directions],
+        )
+        worst = torch.stack([((results[name] - exact[name]).abs() / sizes[name]).max() for name in exact])
+        for name, error in zip(exact, worst.nan_to_num(math.inf).tolist(), strict=True):
+            is_sum = exact[name].ndim == 1
+            # The terms of a first-order sum are never rounded to the input's dtype.
+            rounding = 0 if is_sum and order == 1 else torch.finfo(dtype).eps
+            bound = (rounding + gain * _ARITHMETIC_ERROR[dtype.itemsize]) * _GROWTH ** (order - 1)
+            row = _ROWS.get(order, "parameter gradients" if is_sum else "outputs, input gradients")
+            what = "the output" if name == "output" else f"the gradient of {name}"
+            yield Finding(f"{row}, share of bound", dtype, f"{storage}, {what}", error / bound, 1)
+
+
+def _differentiate(
+    function: Callable[[Tensors], Tensor], tensors: Tensors, directions: list[Tensor]
+) -> Tensors:
+    """Differentiates in x along each direction in turn, and along the last in the other tensors too."""
+    leaves = {
+        name: t.detach().requires_grad_() for name, t in tensors.items() if name not in calls.STATISTICS
+    }
+    result = output = function(tensors | leaves)
+    for direction in directions[:-1]:
+        (result,) = torch.autograd.grad(result, leaves["x"], direction, create_graph=True)
+    gradients = torch.autograd.grad(result, list(leaves.values()), directions[-1])
+    return {"output": output.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+
+def _exact(op: str, tensors: Tensors, directions: list[Tensor]) -> tuple[Tensors, Tensors]:
+    """Each result, and the size that its error is relative to."""
+    # A parameter is spread to full size, so that autograd gives the terms of its gradient.
+    spread = {name: t if t.ndim > 1 else t[:, None].expand_as(tensors["x"]) for name, t in tensors.items()}
+    exact = _differentiate(lambda leaves: _typed(op, leaves), spread, directions)
+    sizes = {}
+    for name, terms in exact.items():
+        if name == "output" or name in calls.FULL_SIZE:
+            sizes[name] = 1 + terms.abs()
+        else:
+            length = len(tensors[name])
+            exact[name], sizes[name] = (t.sum_to_size(length, 1).flatten() for t in (terms, terms.abs()))
+    return exact, sizes
+
+
+def _typed(op: str, tensors: Tensors) -> Tensor:
+    """The op in elementary functions. It shares no code with the kernels or with the reference."""
+    z = tensors["x"]
+    if "mean" in tensors:
+        z = (z - tensors["mean"]) / (tensors["var"] + _EPS).sqrt()
+    elif "batch norm" in op:
+        z = _standardized(z, (0, 2))
+    z = z * tensors.get("weight", 1) + tensors.get("bias", 0) + tensors.get("residual", 0)
+    return z * torch.tanh(torch.exp(tensors.get("alpha", 1) * z) + tensors.get("a", 0)) * tensors.get("up", 1)
+
+
+def _standardized(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    centred = x - x.mean(dims, keepdim=True)
+    return centred / (centred.square().mean(dims, keepdim=True) + _EPS).sqrt()
