@@ -43,7 +43,7 @@ def device_parser(description: str | None, devices: Sequence[str] = ()) -> argpa
     parser.add_argument("--device", choices=devices, default=devices[0])
     parser.add_argument("--threads", type=positive, help="CPU threads (default: PyTorch's)")
     parser.add_argument("--csv", type=Path, help="append each result to this file as it comes")
-    parser.set_defaults(resume=False)
+    parser.set_defaults(resume=False, compile_backend=None)
     parser.add_argument("--plot", type=Path, help="draw the results into this image")
     return parser
 
@@ -63,6 +63,7 @@ def compiling_parser(description: str | None, seconds: float) -> argparse.Argume
     """A parser with the options of every timing command that uses torch.compile."""
     parser = timing_parser(description, seconds)
     add = parser.add_argument
+    add("--compile-backend", help="aot_eager tries the command quickly, but its timings mean nothing")
     add("--precompile", type=positive, metavar="PROCESSES", help="only fill torch.compile's cache")
     return parser
 
@@ -75,6 +76,7 @@ def kernel_parser(
     add = parser.add_argument
     add("--peers", nargs="*", choices=PEERS, default=peers, help=f"default: {' '.join(peers)}")
     add("--phases", nargs="+", choices=PHASES, default=phases, help=f"default: {' '.join(phases)}")
+    add("--profile", action="store_true", help="also time each kernel that our op launches")
     add("--keep-going", action="store_true", help="skip a case that is wrong, and fail at the end")
     return parser
 
@@ -82,17 +84,25 @@ def kernel_parser(
 def precompile(work: Callable[[Item], None], items: Sequence[Item], options: argparse.Namespace) -> None:
     """Do the work in parallel processes, for what it leaves in torch.compile's disk cache."""
     context = multiprocessing.get_context("spawn")
-    threads = (options.threads or torch.get_num_threads(),)  # part of the cache's key
-    with ProcessPoolExecutor(options.precompile, context, torch.set_num_threads, threads) as pool:
+    settings = (options.threads or torch.get_num_threads(), options.compile_backend)
+    with ProcessPoolExecutor(options.precompile, context, _start_worker, settings) as pool:
         for future in tqdm([pool.submit(work, item) for item in items], "compiling", disable=None):
             future.result()
+
+
+def _start_worker(threads: int, compile_backend: str | None) -> None:
+    torch.set_num_threads(threads)  # part of the cache's key
+    torch.compiler.set_stance(force_backend=compile_backend)
 
 
 @contextmanager
 def recording(benchmark: str, columns: Sequence[str], options: argparse.Namespace) -> Iterator[Results]:
     """Sets the process up for timing, collects the results, and prints their summary at the end."""
     timing.keep_freed_memory()
-    with timing.cpu_threads(options.threads):
+    with (
+        timing.cpu_threads(options.threads),
+        torch.compiler.set_stance(force_backend=options.compile_backend),
+    ):
         results = Results(benchmark, columns, torch.device(options.device), options.csv, options.resume)
         yield results
     report.show(results.frame(), options.plot)
@@ -102,7 +112,9 @@ def run_cases(benchmark: str, cases: Sequence[Case], options: argparse.Namespace
     """Check and time each case, then print the summary."""
     device = torch.device(options.device)
     if options.precompile:
-        compiling = [case for case in cases if case.compiled or "compiled" in options.peers]
+        compiling = [
+            case for case in cases if case.use == "first" and (case.compiled or "compiled" in options.peers)
+        ]
         work = functools.partial(compile_case, device=device, peers=options.peers)
         precompile(work, compiling, options)
         return
@@ -113,7 +125,7 @@ def run_cases(benchmark: str, cases: Sequence[Case], options: argparse.Namespace
         for case in (progress := tqdm(remaining, unit="case", disable=None)):
             progress.set_postfix_str(str(case))
             try:
-                rows = measure(case, device, options.peers, options.phases, options.seconds)
+                rows = measure(case, device, options.peers, options.phases, options.seconds, options.profile)
             except torch.OutOfMemoryError:
                 tqdm.write(f"{case}: skipped, out of memory", sys.stderr)
             except Exception as error:

@@ -31,9 +31,17 @@ _MAX_SETS = 16
 
 
 def measure(
-    case: Case, device: torch.device, peers: Sequence[str], phases: Sequence[str], seconds: float
+    case: Case,
+    device: torch.device,
+    peers: Sequence[str],
+    phases: Sequence[str],
+    seconds: float,
+    profile: bool,
 ) -> list[Row]:
-    """One row for each contender and phase. Raises WrongResult before timing a wrong result."""
+    """One row for each contender and phase. Raises WrongResult before timing a wrong result.
+
+    With `profile`, each of our kernels gets a row too, as the contender of its own name.
+    """
     contenders = _contenders(case, device, peers)
     replayed = device.type == "cuda" and case.first_order and not case.small
     chained = case.small and case.first_order and not case.compiled and case.op != "packed_gate"
@@ -81,6 +89,10 @@ def measure(
                         "peak_bytes": peak,
                     }
                 )
+            if profile and phase != "both":
+                for name, time in timing.kernel_seconds(job("ours", phase), device).items():
+                    timed = {"clock": "profiler", "microseconds": round(time * 1e6, 3)}
+                    rows.append({"phase": phase, "contender": name, **timed})
     return rows
 
 

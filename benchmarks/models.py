@@ -17,17 +17,16 @@ from tqdm import tqdm
 
 from benchmarks import timing
 from benchmarks.command import compiling_parser, positive, precompile, recording
-from benchmarks.networks import CLASSES, NETWORKS, VARIANTS, has_variant, make_variant
+from benchmarks.networks import CLASSES, NETWORKS, VARIANTS, make_variant
 from benchmarks.results import Row
 
 MODES = ("eager", "compiled")
 
 _COLUMNS = ("model", "batch", "dtype", "mode", "variant", "milliseconds", "peak_bytes", "first_loss")
-_WARM_UP_STEPS = 2  # a fused model learns its chains in the first
 
 
 class Trainer:
-    """One variant, warmed up, with its optimizer and a random batch."""
+    """One variant after its first step, with its optimizer and a random batch."""
 
     def __init__(self, network: str, mode: str, variant: str, options: argparse.Namespace) -> None:
         torch.manual_seed(0)
@@ -43,8 +42,6 @@ class Trainer:
         self.autocast = options.dtype == "bfloat16"
         self.forward = torch.compile(self.model, fullgraph=True, dynamic=False, disable=mode == "eager")
         self.first_loss = self.step().item()
-        for _ in range(_WARM_UP_STEPS):
-            self.step()
 
     def step(self) -> Tensor:
         with torch.autocast(self.x.device.type, torch.bfloat16, enabled=self.autocast):
@@ -63,10 +60,9 @@ class Trainer:
 def compare(network: str, mode: str, options: argparse.Namespace) -> list[Row]:
     if mode == "compiled":
         torch.compiler.reset()  # the variants share one forward, and so one recompile limit
-    variants = [variant for variant in options.variant if has_variant(network, variant)]
     trainers = {
         variant: Trainer(network, mode, variant, options)
-        for variant in tqdm(variants, f"{network} {mode}", disable=None)
+        for variant in tqdm(options.variant, f"{network} {mode}", disable=None)
     }
     jobs = {variant: timing.Job(trainer.step) for variant, trainer in trainers.items()}
     # Long turns let the host queue one step while the device runs the last, as in real training.
@@ -105,18 +101,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     cuda = options.device == "cuda"
     options.batch_size = options.batch_size or (256 if cuda else 8)
     options.dtype = options.dtype or ("bfloat16" if cuda else "float32")
-    pairs = [pair for pair in itertools.product(options.model, options.variant) if has_variant(*pair)]
-    if not pairs:
-        parser.error("only resnet50 has the variant explicit")
     if options.batch_size < 2:
         parser.error("BatchNorm needs a --batch-size of 2 or more")
     if options.precompile:
+        pairs = list(itertools.product(options.model, options.variant))
         precompile(functools.partial(compile_variant, options=options), pairs, options)
         return
 
     with recording("models", _COLUMNS, options) as results:
-        for mode, network in itertools.product(options.mode, dict(pairs)):
-            if not results.has(model=network, mode=mode, batch=options.batch_size, dtype=options.dtype):
+        for mode, network in itertools.product(options.mode, options.model):
+            run = {"model": network, "mode": mode, "batch": options.batch_size, "dtype": options.dtype}
+            if not all(results.has(**run, variant=variant) for variant in options.variant):
                 results.add(compare(network, mode, options))
 
 

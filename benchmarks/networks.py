@@ -4,79 +4,85 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 
-import tanhexp_cuda
 from benchmarks.contenders import Formula
-from tanhexp_cuda import BatchNormTanhExp, LazyLearnableTanhExp, TanhExp, TanhExpGLU, replace_activations
+from tanhexp_cuda import LazyLearnableTanhExp, fuse, replace_activations
 
 VARIANTS = {
     "native": "the network's own activations: ReLU, Hardswish or SiLU",
     "formula": "TanhExp typed in PyTorch",
     "ours": "replace_activations(model)",
-    "fused": "fuse(replace_activations(model)); TanhExpGLU in the gated MLP",
+    "fused": "fuse(replace_activations(model))",
     "per_channel": "the same, with alpha and a learned for each channel",
-    "explicit": "ResNet-50 written with BatchNormTanhExp, which stays fused under torch.compile",
 }
 CLASSES = 10
 
 
-class Gate(nn.Module):
+class Llama(nn.Module):
+    """One block of transformers' Llama, and a classifier of the mean token."""
+
+    WIDTH = 1024
+
     def __init__(self) -> None:
+        import transformers  # here, because it is slow to import
+
         super().__init__()
-        self.activation = nn.SiLU()
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = x.chunk(2, dim=-1)
-        return self.activation(gate) * up
-
-
-def per_channel_gate(channels: int) -> nn.Module:
-    return TanhExpGLU(alpha=nn.Parameter(torch.ones(channels)), a=nn.Parameter(torch.zeros(channels)))
-
-
-class GatedMLP(nn.Module):
-    """The feed-forward half of four LLaMA-style blocks, and a classifier of the mean token."""
-
-    WIDTH, HIDDEN = 1024, 4096
-
-    def __init__(self, gate: Callable[[], nn.Module] = Gate) -> None:
-        super().__init__()
-        self.blocks = nn.ModuleList(
-            nn.Sequential(
-                nn.RMSNorm(self.WIDTH),
-                nn.Linear(self.WIDTH, 2 * self.HIDDEN, bias=False),
-                gate(),
-                nn.Linear(self.HIDDEN, self.WIDTH, bias=False),
-            )
-            for _ in range(4)
+        config = transformers.LlamaConfig(
+            vocab_size=8,
+            hidden_size=self.WIDTH,
+            intermediate_size=self.WIDTH * 7 // 2,
+            num_hidden_layers=1,
+            num_attention_heads=8,
+            use_cache=False,
         )
+        self.body = transformers.LlamaModel(config)
+        self.body.embed_tokens = None  # it is given embeddings
         self.head = nn.Linear(self.WIDTH, CLASSES)
 
     def forward(self, x: Tensor) -> Tensor:
-        for block in self.blocks:
-            x = x + block(x)
-        return self.head(x.mean(1))
+        return self.head(self.body(inputs_embeds=x).last_hidden_state.mean(1))
 
 
-class ExplicitBottleneck(nn.Module):
-    """torchvision's Bottleneck, with the same layers."""
+class UNetBlock(nn.Module):
+    """A diffusion model's residual block: twice GroupNorm, SiLU and a convolution."""
 
-    def __init__(self, block: torchvision.models.resnet.Bottleneck) -> None:
+    def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.branch = nn.Sequential(
-            block.conv1,
-            BatchNormTanhExp(block.bn1, TanhExp()),
-            block.conv2,
-            BatchNormTanhExp(block.bn2, TanhExp()),
-            block.conv3,
-        )
-        self.shortcut = block.downsample or nn.Identity()
-        self.join = BatchNormTanhExp(block.bn3, TanhExp())
+        self.norm1, self.norm2 = nn.GroupNorm(32, inputs), nn.GroupNorm(32, outputs)
+        self.conv1, self.conv2 = (nn.Conv2d(width, outputs, 3, padding=1) for width in (inputs, outputs))
+        self.activation = nn.SiLU()
+        self.shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.join(self.branch(x), self.shortcut(x))
+        hidden = self.conv1(self.activation(self.norm1(x)))
+        hidden = self.conv2(self.activation(self.norm2(hidden)))
+        return hidden + self.shortcut(x)
+
+
+class UNet(nn.Module):
+    """Three resolutions with skip connections, and a classifier of the mean pixel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Conv2d(3, 32, 3, padding=1)
+        self.down = nn.ModuleList([UNetBlock(32, 64), UNetBlock(64, 128)])
+        self.middle = UNetBlock(128, 128)
+        self.up = nn.ModuleList([UNetBlock(256, 64), UNetBlock(128, 32)])
+        self.head = nn.Linear(32, CLASSES)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.stem(x)
+        skips = []
+        for block in self.down:
+            skips.append(block(x))
+            x = F.avg_pool2d(skips[-1], 2)
+        x = self.middle(x)
+        for block in self.up:
+            x = block(torch.cat([F.interpolate(x, scale_factor=2), skips.pop()], 1))
+        return self.head(x.mean((2, 3)))
 
 
 def lenet() -> nn.Module:
@@ -99,20 +105,13 @@ NETWORKS = {
     "resnet50": Network(torchvision.models.resnet50, (3, 224, 224)),
     "mobilenet_v3": Network(torchvision.models.mobilenet_v3_large, (3, 224, 224)),
     "lenet": Network(lenet, (3, 32, 32)),
-    "gated_mlp": Network(GatedMLP, (64, GatedMLP.WIDTH)),
+    "llama": Network(Llama, (128, Llama.WIDTH)),
+    "unet": Network(UNet, (3, 48, 48)),
 }
-
-
-def has_variant(network: str, variant: str) -> bool:
-    return variant != "explicit" or network == "resnet50"
 
 
 def make_variant(network: str, variant: str, examples: Tensor) -> nn.Module:
     """With one seed, every variant starts from the same weights. `examples` sizes the lazy modules."""
-    if network == "gated_mlp" and variant == "fused":
-        return GatedMLP(TanhExpGLU)
-    if network == "gated_mlp" and variant == "per_channel":
-        return GatedMLP(lambda: per_channel_gate(GatedMLP.HIDDEN))
     model = NETWORKS[network].make()
     match variant:
         case "formula":
@@ -120,19 +119,7 @@ def make_variant(network: str, variant: str, examples: Tensor) -> nn.Module:
         case "ours":
             return replace_activations(model)
         case "fused":
-            return tanhexp_cuda.fuse(replace_activations(model))
+            return fuse(replace_activations(model))
         case "per_channel":
-            return tanhexp_cuda.fuse(
-                replace_activations(model, LazyLearnableTanhExp, example_inputs=examples)
-            )
-        case "explicit":
-            return _explicit_resnet(model)
-    return model
-
-
-def _explicit_resnet(model: torchvision.models.ResNet) -> nn.Module:
-    model.bn1, model.relu = BatchNormTanhExp(model.bn1, TanhExp()), nn.Identity()
-    for stage in (model.layer1, model.layer2, model.layer3, model.layer4):
-        for index, block in enumerate(stage):
-            stage[index] = ExplicitBottleneck(block)
+            return fuse(replace_activations(model, LazyLearnableTanhExp, example_inputs=examples))
     return model

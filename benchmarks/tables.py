@@ -1,10 +1,12 @@
 """Summaries of kernel timings. Every ratio is a peer's time over ours: above 1, we are faster."""
 
 import pandas as pd
+import torch
 
 from benchmarks.cases import PEERS, SMALL, USES
 
 _WORST_SHOWN = 8
+_LONGEST_NAME = 100
 _PROMOTED = "†"
 
 
@@ -54,7 +56,7 @@ def kernels(rows: pd.DataFrame) -> str:
             part = ratios[ratios.phase == phase].set_index("case")
             table[f"{label} us"] = whole.case.map(part.microseconds).round(1)
             table[f"{label} floor"] = whole.case.map(part.floor)
-    return markdown(pd.DataFrame(table)) + _promotion_note(whole)
+    return markdown(pd.DataFrame(table)) + _promotion_note(whole) + _each_kernel(rows)
 
 
 def uses(rows: pd.DataFrame) -> str:
@@ -92,6 +94,28 @@ def sweep(rows: pd.DataFrame) -> str:
 
 def _call_cost(whole: pd.DataFrame) -> pd.Series:
     return 1 / whole.mish.where(whole.form == "fixed", whole.prelu)
+
+
+def _each_kernel(rows: pd.DataFrame) -> str:
+    profiled = rows[rows.clock == "profiler"]
+    if profiled.empty:
+        return ""
+    keys = ["case", "phase"]
+    floor = profiled[keys].join(rows[rows.contender == "floor"].set_index(keys), on=keys)
+    nbytes = profiled.elements * profiled.dtype.map(lambda name: getattr(torch, name).itemsize)
+    # A CUDA kernel's name is its C++ signature: keep the name and its template arguments.
+    names = profiled.contender.str.replace(
+        r"^void |\(anonymous namespace\)|\w*::|\([^()]*\)$", "", regex=True
+    )
+    table = profiled[keys].assign(
+        kernel="`" + names.str[:_LONGEST_NAME] + "`",
+        us=profiled.microseconds.round(1),
+        passes=profiled.microseconds * floor.gb_per_s * 1e3 / nbytes,
+    )
+    legend = (
+        "Each kernel, by the profiler. `passes` is how often the floor reads or writes a tensor in that time."
+    )
+    return f"\n\n{legend}\n\n{markdown(table)}"
 
 
 def _promotion_note(whole: pd.DataFrame) -> str:

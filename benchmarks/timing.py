@@ -1,5 +1,6 @@
 """Clocks and memory meters. They know nothing of what they measure."""
 
+import collections
 import ctypes
 import functools
 import itertools
@@ -10,12 +11,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 _MIN_ROUNDS = 5
 _MAX_REPLAYS = 15
+_PROFILED_RUNS = 5
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
@@ -81,6 +83,20 @@ def replay_seconds(job: Job, seconds: float) -> float:
     return statistics.median(times) / job.calls
 
 
+def kernel_seconds(job: Job, device: torch.device) -> dict[str, float]:
+    """The profiler's time per call in each CUDA kernel, or in each op on the CPU."""
+    job.run()
+    with _profile(use_device="cuda" if device.type == "cuda" else None) as profile:
+        elapsed(job.run, device, _PROFILED_RUNS)
+    times: collections.Counter[str] = collections.Counter()
+    for event in profile.function_events:
+        if event.device_type.name.lower() == device.type:
+            times[event.name] += (
+                event.device_time_total if device.type == "cuda" else event.self_cpu_time_total
+            )
+    return {name: time / 1e6 / _PROFILED_RUNS / job.calls for name, time in times.items()}
+
+
 def capturable(device: torch.device) -> AbstractContextManager[object]:
     """Work on one side stream, since backward returns to the stream that ran forward."""
     return torch.cuda.stream(_side_stream()) if device.type == "cuda" else nullcontext()
@@ -93,8 +109,7 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated()
         run()
         return torch.cuda.max_memory_allocated() - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+    with _profile(profile_memory=True) as profile:
         run()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
@@ -126,6 +141,11 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
+
+
+def _profile(**options: Any) -> Any:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+    return torch.autograd.profiler.profile(use_kineto=True, **options)
 
 
 @functools.cache

@@ -89,6 +89,13 @@ def test_kernels_times_each_contender_and_phase(run, tmp_path, capsys, compile_w
     assert capsys.readouterr().out == printed
 
 
+def test_the_profile_names_our_kernels(run, capsys):
+    rows = run(kernels, "--shape 64x32x9x9 --op batch_norm --form fixed --peers floor --profile")
+    ours = rows[(rows.clock == "profiler") & rows.contender.str.contains("tanhexp")]
+    assert set(ours.phase) == {"forward", "backward"} and ours.microseconds.max() > 0
+    assert "passes |" in capsys.readouterr().out
+
+
 def test_every_op_runs_beside_its_peers(run):
     options = (
         "--shape 100x6x3x3 --form learned --layout channels_last --phases both --peers floor prelu tenth"
@@ -279,39 +286,45 @@ def test_models(run, tmp_path, capsys):
     assert "speed over native" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("network", "variant", "shape"),
-    [
-        ("resnet50", "explicit", (2, 3, 32, 32)),
-        ("gated_mlp", "fused", (2, 3, 8)),
-        ("gated_mlp", "per_channel", (2, 3, 8)),
-    ],
-)
-def test_rewritten_networks_equal_the_formula(monkeypatch, network, variant, shape):
-    monkeypatch.setattr(networks.GatedMLP, "WIDTH", 8)
+@pytest.mark.parametrize(("network", "shape"), [("llama", (2, 3, 32)), ("unet", (2, 3, 8, 8))])
+def test_converted_networks_equal_the_formula(monkeypatch, network, shape):
+    monkeypatch.setattr(networks.Llama, "WIDTH", 32)
     x = torch.randn(shape)
 
-    @torch.no_grad()
-    def output(variant):
+    def gradient(variant):
         torch.manual_seed(0)
-        return networks.make_variant(network, variant, x).eval()(x)
+        return torch.autograd.grad(networks.make_variant(network, variant, x)(x.requires_grad_()).sum(), x)[0]
 
-    expected = output("formula")
-    torch.testing.assert_close(output(variant), expected, rtol=0, atol=1e-4 * expected.abs().max())
+    expected = gradient("formula")
+    tolerance = 1e-4 * expected.abs().max()
+    assert (gradient("native") - expected).abs().max() > 10 * tolerance
+    for variant in ("ours", "fused", "per_channel"):
+        torch.testing.assert_close(gradient(variant), expected, rtol=0, atol=tolerance)
 
 
-def test_mnist(device, tmp_path, capsys):
+def write_digits(tmp_path):
+    """Files in MNIST's format, which a few steps can learn."""
     labels = np.arange(256, dtype=np.uint8) % 10
     images = np.random.default_rng(0).integers(50, size=(256, 28, 28), dtype=np.uint8)
     images[np.arange(256), 4 + 2 * labels] = 255  # the label is the row of a bright line
     for split in ("train", "t10k"):
         (tmp_path / f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.tobytes()))
         (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
+
+
+def test_mnist(device, tmp_path, capsys):
+    write_digits(tmp_path)
     mnist.main([str(tmp_path), "--device", device, "--plot", str(tmp_path / "loss.png")])
     table = [line.split("|") for line in capsys.readouterr().out.splitlines()[-3:]]
     assert [row[1].strip() for row in table] == ["formula", "ours", "fused"]
     assert all(float(row[4]) < math.log(10) and float(row[5]) < 0.02 for row in table)
     assert (tmp_path / "loss.png").stat().st_size > 0
+
+
+def test_mnist_fails_below_the_accuracy_asked_for(tmp_path):
+    write_digits(tmp_path)
+    with pytest.raises(SystemExit, match=r"is below 101\.0%"):
+        mnist.main([str(tmp_path), "--epochs", "1", "--min-accuracy", "101"])
 
 
 def test_mnist_names_a_missing_file(tmp_path):

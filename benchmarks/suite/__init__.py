@@ -1,0 +1,1 @@
+"""One command that builds, checks and times everything, and writes one report."""

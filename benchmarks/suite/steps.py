@@ -1,0 +1,208 @@
+"""The steps of the suite, most valuable first, and the command line of each."""
+
+import argparse
+import shlex
+from dataclasses import dataclass, field, replace
+
+_BOTH = ("cuda", "cpu")
+_GPU = ("cuda",)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One run of Python. `arguments` are followed by those for the device; a later option wins."""
+
+    name: str
+    stage: int
+    arguments: str
+    cuda: str = ""
+    cpu: str = ""
+    tiny: str = ""
+    devices: tuple[str, ...] = _BOTH  # where it runs without being asked for by name
+    timed: bool = True  # it writes a CSV file, and has the machine to itself
+    alone: bool = True  # neighbouring steps that are not alone run at the same time
+    resumes: bool = True
+    sanitizer_tool: str = ""
+    must_print: tuple[str, ...] = ()
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def words(self, options: argparse.Namespace) -> list[str]:
+        """Python's arguments. A tiny run passes those of both devices, so that all of them are parsed."""
+        extra = f"{self.cpu} {self.cuda} {self.tiny}" if options.tiny else getattr(self, options.device)
+        words = shlex.split(f"{self.arguments} {extra}")
+        return [word.format_map(vars(options)) for word in words]
+
+
+def _timing(name: str, stage: int, module: str, shared: str = "", **settings: object) -> Step:
+    step = Step(name, stage, f"-m benchmarks.{module} --device {{device}} {shared}")
+    return replace(step, **settings)  # type: ignore[arg-type]
+
+
+def _compiling_for(step: Step, processes: int) -> Step:
+    """Fills torch.compile's cache for a timing, while nothing is being timed."""
+    return replace(
+        step,
+        name=f"compile-{step.name}",
+        cuda=f"{step.cuda} --precompile {processes}",
+        cpu=f"{step.cpu} --precompile 1",
+        tiny=f"{step.tiny} --precompile 1",
+        timed=False,
+        alone=False,
+    )
+
+
+def _tests(name: str, stage: int, arguments: str, workers: int, tool: str = "") -> Step:
+    # One pass is required, since a run in which every test was skipped also exits with 0.
+    must_print = [r"\b[1-9]\d* passed\b"]
+    environment = {"OMP_NUM_THREADS": "1"}
+    if tool:
+        must_print.append(r"(ERROR|RACECHECK) SUMMARY: 0 (errors|hazards)")
+        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # or an overrun would stay inside torch's pool
+    return Step(
+        name,
+        stage,
+        f"-m pytest -q -p no:cacheprovider {arguments}",
+        cuda=f"-n {workers}",
+        tiny="-n 0 tests/test_layouts.py -k '{device} and bits_repeat and odd_planes and per_channel'",
+        devices=_GPU,
+        timed=False,
+        alone=False,
+        sanitizer_tool=tool,
+        must_print=tuple(must_print),
+        environment=environment,
+    )
+
+
+_KERNEL_TESTS = ("tests/test_cuda.py", "tests/test_layouts.py", "tests/test_accuracy.py")
+_HUGE_TEST = "two_to_the_31"  # it takes 38 GB, so it runs when nothing is being compiled
+_REPEATS = "tests/test_layouts.py -k 'bits_repeat and {device}"
+
+_QUICK = "--seconds 0 --compile-backend aot_eager"
+_TINY_KERNELS = f"{_QUICK} --shape 2x32x9x9 --op batch_norm --form per_channel --dtype bfloat16"
+_TINY_SWEEP = f"{_QUICK} --count 2 --min-elements 100 --max-elements 1e4"
+_TINY_MODELS = f"{_QUICK} --model lenet --variant native fused --batch-size 2"
+
+BUILD = Step(
+    "build",
+    1,
+    '-c \'import sys, tanhexp_cuda; sys.exit(tanhexp_cuda.backend("{device}") == "reference")\'',
+    timed=False,
+)
+SELF_CHECK = Step("self-check", 1, "-m tanhexp_cuda", timed=False)
+_KERNELS = _timing(
+    "kernels",
+    1,
+    "kernels",
+    "--phases both --keep-going",
+    cuda="--peers floor formula compiled relu silu --seconds 0.02",
+    cpu="--peers floor formula compiled relu gelu silu --threads 1",
+    tiny=_TINY_KERNELS,
+)
+_RESNET_COMPILED = _timing(
+    "resnet-compiled",
+    1,
+    "models",
+    "--model resnet50 --mode compiled",
+    cuda="--variant native fused per_channel",
+    cpu="--variant native fused --threads 2",
+    tiny=_TINY_MODELS,
+)
+_SWEEP = _timing(
+    "sweep",
+    2,
+    "sweep",
+    "--seed {seed} --keep-going",
+    cuda="--count 80 --max-elements 3e8",
+    cpu="--count 60 --max-elements 1e7 --threads 2",
+    tiny=_TINY_SWEEP,
+)
+# Sizes at which the kernels decide the time, not the cost of a call.
+_SWEEP_LARGE = _timing(
+    "sweep-large",
+    2,
+    "sweep",
+    "--seed {seed} --keep-going --use first",
+    cuda="--count 40 --min-elements 16e6 --max-elements 2e8 --dense --compiled-share 0",
+    cpu="--count 20 --min-elements 65536 --max-elements 4e6 --dtype float32 bfloat16 --threads 2",
+    tiny=_TINY_SWEEP,
+)
+_MODELS_COMPILED = _timing(
+    "models-compiled",
+    2,
+    "models",
+    "--mode compiled",
+    cuda="--model llama unet lenet mobilenet_v3 --variant native formula fused",
+    cpu="--model llama lenet --variant native formula fused --threads 2",
+    tiny=_TINY_MODELS,
+)
+
+STEPS = (
+    BUILD,
+    SELF_CHECK,
+    _tests("tests", 1, f"{' '.join(_KERNEL_TESTS)} -k '{{device}} and not {_HUGE_TEST}'", 5),
+    _tests("memcheck", 1, f"{_REPEATS}'", 3, tool="memcheck"),
+    _tests("racecheck", 1, f"{_REPEATS} and per_channel'", 3, tool="racecheck"),
+    _compiling_for(_KERNELS, 3),
+    _compiling_for(_RESNET_COMPILED, 3),
+    _timing(
+        "passes",
+        1,
+        "kernels",
+        "--peers floor --phases forward backward both --profile --keep-going --seconds 0.02",
+        tiny=_TINY_KERNELS,
+        devices=_GPU,
+    ),
+    _KERNELS,
+    _timing("resnet", 1, "models", "--model resnet50 --mode eager", cpu="--threads 2", tiny=_TINY_MODELS),
+    _RESNET_COMPILED,
+    _timing(
+        "mnist",
+        2,
+        "mnist",
+        "{data} --min-accuracy 98",
+        cpu="--threads 2",
+        tiny="--min-accuracy 0",
+        resumes=False,
+    ),
+    _timing("uses", 2, "uses", "--keep-going", cpu="--threads 1", tiny=f"{_QUICK} --shape 2x32x3x3"),
+    _timing("pinn", 2, "pinn", cpu="--threads 1", tiny="--points 32 --steps 3", resumes=False),
+    _timing("calls", 2, "calls", cpu="--threads 2", tiny=_QUICK),
+    _compiling_for(_SWEEP_LARGE, 5),
+    _compiling_for(_SWEEP, 5),
+    _SWEEP_LARGE,
+    _SWEEP,
+    _timing(
+        "models",
+        2,
+        "models",
+        "--model llama unet lenet mobilenet_v3 --mode eager",
+        cpu="--threads 2",
+        tiny=_TINY_MODELS,
+    ),
+    _compiling_for(_MODELS_COMPILED, 4),
+    _MODELS_COMPILED,
+    _timing(
+        "exported",
+        2,
+        "exported",
+        "--threads 1",
+        tiny="--seconds 0 --form per_channel --blocks 1 --size 16",
+        devices=("cpu",),
+    ),
+    _timing(
+        "largest",
+        2,
+        "kernels",
+        "--op plain --form fixed --dtype bfloat16 --phases both --peers formula tenth",
+        cuda="--shape 2200000000",
+        cpu="--shape 300000000 --threads 2",
+        tiny=f"{_QUICK} --shape 5000",
+    ),
+    replace(_tests("huge-test", 2, f"tests/test_cuda.py -k {_HUGE_TEST}", 0), alone=True),
+    _tests(
+        "other-tests",
+        2,
+        f"-k {{device}} {' '.join(f'--ignore {path}' for path in _KERNEL_TESTS)}",
+        8,
+    ),
+)
