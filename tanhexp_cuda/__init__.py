@@ -7,6 +7,8 @@ from .fuse import fuse, unfuse
 from .modules import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, TanhExpGLU
 from .optim import parameter_groups
 from .replace import replace_activations
+from .replace.pretrained import from_pretrained
+from .sharding import shard_activations
 
 __version__ = "0.2.0"
 
@@ -18,9 +20,11 @@ __all__ = [
     "TanhExpGLU",
     "backend",
     "batch_norm_tanhexp",
+    "from_pretrained",
     "fuse",
     "parameter_groups",
     "replace_activations",
+    "shard_activations",
     "tanhexp",
     "tanhexp_glu",
     "unfuse",

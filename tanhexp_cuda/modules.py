@@ -4,6 +4,7 @@ Users pickle these: the class paths and attribute names are a stored format.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -46,6 +47,11 @@ def _learned_names(learn: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(name for name in COEFFICIENTS if name in names)
 
 
+def _has_channels_first(x: Tensor) -> bool:
+    """Whether `x` has no other likely axis: it is a matrix, square images, or images stored channels_last."""
+    return x.dim() < 3 or (x.dim() > 3 and (x.size(-1) == x.size(-2) or x.stride(1) == 1))
+
+
 class TanhExpBase(nn.Module):
     """Holds `alpha` and `a`, each a number or a Parameter that casts leave in float32."""
 
@@ -85,7 +91,7 @@ class Activation(TanhExpBase):
 class TanhExp(Activation):
     """`x * tanh(exp(alpha * x) + a)` with fixed `alpha` and `a`.
 
-    It has no state, so it swaps with `nn.ReLU` and checkpoints are unchanged.
+    It has no state, so it swaps with `nn.ReLU` and adds nothing to a checkpoint.
     """
 
     def __init__(self, inplace: bool = False, *, alpha: float = 1.0, a: float = 0.0) -> None:
@@ -166,7 +172,7 @@ class LazyLearnableTanhExp(LazyModuleMixin, LearnableTanhExp):
     """A per-channel `LearnableTanhExp`, sized by its first input or by a checkpoint.
 
     Without `dim`, channels lie along dimension 1, unless `replace_activations` finds
-    that the layer before puts them elsewhere.
+    that the layer before puts them elsewhere. An input that leaves doubt gives a warning.
     """
 
     cls_to_become = LearnableTanhExp
@@ -207,6 +213,12 @@ class LazyLearnableTanhExp(LazyModuleMixin, LearnableTanhExp):
     def initialize_parameters(self, x: Tensor) -> None:
         if not -x.dim() <= self.dim < x.dim():
             raise IndexError(f"dim is {self.dim}, expected a dimension of an input of shape {tuple(x.shape)}")
+        if not self.dim_was_given and not _has_channels_first(x):
+            warnings.warn(
+                f"LazyLearnableTanhExp cannot tell the channel axis of a {x.dim()}-D input, and takes "
+                "dimension 1; pass dim=1 if that is right, or dim=-1 after a Linear, as in a transformer",
+                stacklevel=2,
+            )
         # A checkpoint may have filled one Parameter or both.
         size = self.num_parameters or int(x.size(self.dim))
         # A first call in inference mode must not leave Parameters that cannot be trained.

@@ -3,17 +3,49 @@
 Users pickle these: the class paths, attribute names and names of the hooks are a stored format.
 """
 
+import inspect
+import itertools
+import os
 import threading
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ._torch_compat import is_in_backward
 
-class _Turn:
-    """How far one thread has come through the block."""
+_SKIPPED_FRAMES = (f"{__package__}.", nn.Module.__module__)
+
+
+class Caller(NamedTuple):
+    """One frame on the way from a block to its activation, as seen for the example."""
+
+    position: str
+    invocation: int  # equal for calls that one run of that function made
+
+
+def calling_frames(frame: FrameType | None) -> list[FrameType]:
+    """The stack, innermost first, without this package's frames and those of `nn.Module.__call__`."""
+    frames = []
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "").startswith(_SKIPPED_FRAMES):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def position_of(frame: FrameType) -> str:
+    """Lines count from the top of the function, so that edits elsewhere in the file do not move them."""
+    code = frame.f_code
+    line = (frame.f_lineno or 0) - code.co_firstlineno
+    return f"{os.path.basename(code.co_filename)}:{code.co_name}+{line}"
+
+
+class _Progress:
+    """How many calls one thread has made within the block."""
 
     def __init__(self) -> None:
         self.calls = 0
@@ -23,7 +55,7 @@ class _Turn:
         if torch.compiler.is_dynamo_compiling():
             # torch 2.11 refuses any write within a compiled checkpoint(), even one that is undone there.
             unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
-            unchecked(_Turn._write, self, calls, in_block)
+            unchecked(_Progress._write, self, calls, in_block)
         else:
             self._write(calls, in_block)
 
@@ -32,20 +64,35 @@ class _Turn:
 
 
 class _PerThread(threading.local):
-    """The turn is an object of its own because compiled code loses writes to a `threading.local`."""
+    """The progress is an object of its own because compiled code loses writes to a `threading.local`."""
 
     def __init__(self) -> None:
-        self.turn = _Turn()
+        self.progress = _Progress()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
 
 
 class PerCall(nn.ModuleList):
-    """Stands in for a module like ResNet's `relu`: a block's n-th call goes to the n-th entry."""
+    """Stands in for a module like ResNet's `relu`: a block's n-th call goes to the n-th entry.
 
-    def __init__(self, activations: Iterable[nn.Module]) -> None:
+    Outside a call of the block, as in `vae.decode(z)`, the entry is the one that the same line called for the
+    example. `only_forward` says that no method but the block's `forward` names the activation.
+    """
+
+    # For pickles that lack them.
+    callers: Sequence[Sequence[Caller]] = ()
+    only_forward = False
+
+    def __init__(
+        self,
+        activations: Iterable[nn.Module],
+        callers: Sequence[Sequence[Caller]] = (),
+        *,
+        only_forward: bool = False,
+    ) -> None:
         super().__init__(activations)
+        self.callers, self.only_forward = callers, only_forward
         self._thread = _PerThread()
         self._last_hook_id = 0
 
@@ -61,33 +108,57 @@ class PerCall(nn.ModuleList):
 
     def upcoming(self) -> nn.Module:
         """The activation that this thread's next call goes to."""
-        return self[self._thread.turn.calls % len(self)]
+        return self[self._index(step=0)]
 
     def take(self) -> nn.Module:
         """Counts a call, and returns the activation that it goes to."""
-        turn, activation = self._thread.turn, self.upcoming()
-        if turn.in_block:
-            turn.move_to(turn.calls + 1, True)
-        elif not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
-            raise RuntimeError(
-                "an activation with a module for each call was recomputed apart from its block, "
-                "so it cannot tell which call this is; checkpoint the whole block, as in "
-                "checkpoint(block, x), or give each call an attribute of its own"
-            )
+        return self[self._index(step=1)]
+
+    def _index(self, step: int) -> int:
+        progress = self._thread.progress
+        calls = progress.calls
+        if torch.compiler.is_dynamo_compiling():
+            in_block, counts = progress.in_block, progress.in_block or self.only_forward
+        elif progress.in_block and (self.only_forward or not self.callers):
+            in_block = counts = True
         else:
-            # block.forward(x) runs no hooks, so the count has to come round by itself.
-            turn.move_to((turn.calls + 1) % len(self), False)
-        return activation
+            frames = calling_frames(inspect.currentframe())
+            # A KeyboardInterrupt skips the hook that ends the block, and leaves `in_block` set.
+            in_block = progress.in_block and any("forward" in frame.f_code.co_name for frame in frames)
+            if not in_block and self.callers:
+                return self._index_by_caller(frames, step)
+            counts = in_block or (frames[0].f_code.co_name == "forward" and not is_in_backward())
+        if not counts:
+            raise _unmatched()
+        if step:
+            # block.forward(x) runs no hooks, so there the count has to come round by itself.
+            progress.move_to(calls + 1 if in_block else (calls + 1) % len(self), in_block)
+        return calls % len(self)
+
+    def _index_by_caller(self, frames: list[FrameType], step: int) -> int:
+        positions = [position_of(frame) for frame in frames]
+        agreeing = [_frames_in_common(callers, positions) for callers in self.callers]
+        depth = max(agreeing)
+        entries = [index for index, count in enumerate(agreeing) if count == depth]
+        if not depth or len({self.callers[index][depth - 1].invocation for index in entries}) > 1:
+            raise _unmatched()
+        # A loop makes several calls from one line. Their count is kept in its frame, and so ends with it.
+        counters, key = frames[depth - 1].f_locals, f"<calls to {id(self)} from entry {entries[0]}>"
+        calls = counters.get(key, 0)
+        if calls >= len(entries):
+            raise _unmatched()
+        counters[key] = calls + step
+        return entries[calls]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.take()(x)
 
     def _enter_block(self, block: nn.Module, args: Any) -> None:
-        self._thread.turn.move_to(0, True)
+        self._thread.progress.move_to(0, True)
 
     def _leave_block(self, block: nn.Module, args: Any, output: Any) -> None:
-        calls = self._thread.turn.calls
-        self._thread.turn.move_to(0, False)
+        calls = self._thread.progress.calls
+        self._thread.progress.move_to(0, False)
         # There is no output when the block raised.
         if output is not None and calls not in (0, len(self)):
             raise RuntimeError(
@@ -95,3 +166,17 @@ class PerCall(nn.ModuleList):
                 "times on example_inputs, so calls cannot be matched with their modules; give "
                 "each call an attribute of its own, or convert this block without example_inputs"
             )
+
+
+def _frames_in_common(callers: Sequence[Caller], positions: list[str]) -> int:
+    """How many of the innermost frames are where they were for the example."""
+    same = (caller.position == position for caller, position in zip(callers, positions, strict=False))
+    return sum(itertools.takewhile(bool, same))
+
+
+def _unmatched() -> RuntimeError:
+    return RuntimeError(
+        "an activation with a module for each call was called apart from its block, and cannot tell which "
+        "call this is; call, compile or checkpoint the whole block, as in checkpoint(block, x), or give each "
+        "call an attribute of its own"
+    )

@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from functools import partial
 
+import accelerate
 import pytest
 import timm
 import torch
@@ -14,10 +15,11 @@ from torch import nn
 from torch.testing import assert_close
 from torchvision import models
 from transformers.activations import ACT2FN
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, replace_activations
 
-pytestmark = pytest.mark.filterwarnings("error:.*(replace_activations|example_inputs)")
+pytestmark = pytest.mark.filterwarnings("error:replace_activations", "ignore:.*F.relu in DenseNet")
 
 TEXT = {"vocab_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 8}
 
@@ -81,6 +83,8 @@ def test_conversion(device, name):
     fixed = replace_activations(copy.deepcopy(typed))
     learned = replace_activations(copy.deepcopy(typed), LazyLearnableTanhExp, example_inputs=x)
     assert list(fixed.state_dict()) == list(typed.state_dict())
+    # timm's VGG has a method that goes through the layers one by one, and so sees their outputs overwritten.
+    assert any(module.inplace for module in find(fixed, TanhExp)) == (name == "timm vgg")
 
     for module in typed.modules():
         if type(module).__name__ in classes:
@@ -114,6 +118,7 @@ def test_full_resnet50_on_the_meta_device():
     "name", ["timm resnet", "timm efficientnet", "timm convnext", "timm vit", "timm vgg"]
 )
 @pytest.mark.parametrize("kind", [TanhExp, LearnableTanhExp, LazyLearnableTanhExp])
+@pytest.mark.filterwarnings("ignore:.*cannot tell the channel axis")
 def test_timm_act_layer(name, kind):
     build, _, axes = MODELS[name]
     model, typed = build(act_layer=kind), build(act_layer=lambda inplace=False: Formula())
@@ -150,9 +155,84 @@ def test_the_libraries_own_classes(lookup, taken, left):
 
 def test_the_relu_of_linear_attention_stays():
     """It keeps a denominator positive. Replaced, it gives gradients of 1e11."""
-    model = replace_activations(timm.create_model("efficientvit_b0", num_classes=5))
+    with pytest.warns(UserWarning, match="kernel_func alone: it keeps the denominator"):
+        model = replace_activations(timm.create_model("efficientvit_b0", num_classes=5))
     left = [name for name, module in model.named_modules() if isinstance(module, nn.ReLU)]
     assert [name.rpartition(".")[2] for name in left] == ["kernel_func"] * 4
+
+
+def test_timm_feature_hooks_survive():
+    model = timm.create_model("legacy_xception", features_only=True).eval()
+    x = torch.randn(1, 3, 71, 71)
+    with torch.no_grad():
+        expected = model(x)
+        assert len(expected) == 5
+        assert_close(replace_activations(model, match=True)(x), expected, rtol=0, atol=0.02)
+
+
+def test_a_gate_that_was_split_off_before_a_convolution_learns_per_channel():
+    model = timm.create_model("mambaout_femto", depths=(1, 1, 1, 1), dims=(6, 6, 12, 12))
+    replace_activations(model, LazyLearnableTanhExp, example_inputs=example_for(model))
+    gates = [block.act for stage in model.stages for block in stage.blocks]
+    assert [(gate.dim, gate.num_parameters) for gate in gates] == [(-1, 16), (-1, 16), (-1, 32), (-1, 32)]
+
+
+def test_a_lazy_act_layer_in_a_transformer_warns():
+    model = MODELS["timm vit"][0](act_layer=LazyLearnableTanhExp)
+    with pytest.warns(UserWarning, match="dim=-1 after a Linear"):
+        model(example_for(model))
+
+
+def test_a_module_that_mamba_never_calls_is_named():
+    model = transformers.MambaModel(transformers.MambaConfig(state_size=2, **TEXT))
+    with pytest.warns(UserWarning) as caught:
+        replace_activations(model, example_inputs=example_for(model))
+    assert "did not reach layers.0.mixer.act, layers.1.mixer.act" in str(caught[0].message)
+    assert "calls to F.silu in layers.0.mixer, layers.1.mixer" in str(caught[1].message)
+
+
+def test_whispers_functional_calls_are_reported():
+    sizes = {"d_model": 12, "encoder_ffn_dim": 8, "encoder_layers": 1, "num_mel_bins": 2}
+    encoder = WhisperEncoder(transformers.WhisperConfig(max_source_positions=4, **sizes))
+    with pytest.warns(UserWarning, match="cannot replace the calls to F.gelu in WhisperEncoder$"):
+        replace_activations(encoder, example_inputs=torch.randn(1, 2, 8))
+
+
+@pytest.mark.parametrize("kind", [LearnableTanhExp, LazyLearnableTanhExp])
+def test_mixtral_runs_whichever_experts_are_hit(kind):
+    config = transformers.MixtralConfig(
+        intermediate_size=6, num_key_value_heads=2, experts_implementation="eager", **TEXT
+    )
+    model = transformers.MixtralForCausalLM(config)
+    typed, tokens = copy.deepcopy(model), example_for(model)
+    for layer in typed.model.layers:
+        layer.mlp.experts.act_fn = Formula()
+    replace_activations(model, kind, example_inputs=tokens)
+    for x in (tokens, tokens[:1, :1]):
+        assert_close(logits(model, x), logits(typed, x))
+    assert [m.num_parameters for m in find(model, LearnableTanhExp)] == [
+        1 if kind is LearnableTanhExp else 6
+    ] * 2
+
+
+def test_a_frozen_backbone_stays_frozen():
+    model = models.resnet18().requires_grad_(False)
+    model.layer4[1].conv2.requires_grad_()
+    model.layer4[1].conv1.requires_grad_()
+    replace_activations(model, LazyLearnableTanhExp, example_inputs=example_for(model))
+    learning = [name for name, p in model.named_parameters() if p.requires_grad and name.endswith("alpha")]
+    assert learning == ["layer4.1.relu.0.alpha", "layer4.1.relu.1.alpha"]
+
+
+@pytest.mark.parametrize("with_example", [False, True])
+def test_an_offloaded_model_runs(with_example):
+    model = llama().eval()
+    tokens = example_for(model)
+    expected = logits(replace_activations(copy.deepcopy(model)), tokens)
+    accelerate.cpu_offload(model, execution_device=torch.device("cpu"))
+    replace_activations(model, LearnableTanhExp, example_inputs=tokens if with_example else None)
+    assert_close(logits(model, tokens), expected)
+    assert model.lm_head.weight.is_meta
 
 
 def test_a_relu_checkpoint_lacks_only_the_learned_values():

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, TanhExpGLU, parameter_groups
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*cannot tell the channel axis")
+
 ACTIVATIONS = [TanhExp, LearnableTanhExp, LazyLearnableTanhExp]
 
 
@@ -121,6 +123,16 @@ def test_lazy_is_sized_by_a_checkpoint(mode):
     x = torch.randn(2, 3)
     with mode():
         assert_close(module(x), formula(x, trained.alpha, trained.a))
+
+
+@pytest.mark.filterwarnings("error")
+def test_lazy_warns_where_its_axis_is_a_guess():
+    for shape in [(2, 5, 3), (2, 5, 5, 3)]:
+        with pytest.warns(UserWarning, match="cannot tell the channel axis"):
+            LazyLearnableTanhExp()(torch.ones(shape))
+        LazyLearnableTanhExp(dim=1)(torch.ones(shape))
+    for x in [torch.ones(2, 3), torch.ones(2, 3, 5, 5), torch.ones(2, 4, 5, 3).permute(0, 3, 1, 2)]:
+        LazyLearnableTanhExp()(x)
 
 
 def test_lazy_stays_lazy_on_the_meta_device():

@@ -8,13 +8,13 @@ from functools import partial
 
 import pytest
 import torch
-from networks import Reusing, scatter_coefficients
+from networks import Reusing, formula, scatter_coefficients
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
-from tanhexp_cuda import LazyLearnableTanhExp, replace_activations
+from tanhexp_cuda import LazyLearnableTanhExp, fuse, replace_activations
 
 
 @pytest.fixture
@@ -98,6 +98,90 @@ def test_checkpointing_part_of_the_block_is_refused(block, x, use_reentrant):
         block(x).sum().backward()
 
 
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.middle = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.outer = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+        self.relu = nn.ReLU()
+
+    def encode(self, x):
+        x = self.relu(self.inner(x))
+        return self.relu(self.middle(x))
+
+    def decode(self, z, between=lambda: None):
+        for layer in self.outer:
+            z = self.relu(layer(z))
+            between()
+        return z
+
+    def forward(self, x, between=lambda: None):
+        return self.decode(self.encode(x), between)
+
+    def unseen(self, x):
+        return self.relu(x)
+
+    def expected(self, x, calls):
+        for call in calls:
+            layer = [self.inner, self.middle, *self.outer][call]
+            x = formula(layer(x), self.relu[call].alpha, self.relu[call].a)
+        return x
+
+
+def per_call(model, x):
+    return scatter_coefficients(
+        replace_activations(model.to(x.device), LazyLearnableTanhExp, example_inputs=x)
+    )
+
+
+@pytest.mark.parametrize("prepare", [lambda m: m, fuse, lambda m: pickle.loads(pickle.dumps(m))])
+def test_methods_other_than_forward(x, prepare):
+    model = prepare(per_call(Autoencoder(), x))
+    for _ in range(3):
+        assert_close(model.decode(x), model.expected(x, [2, 3]))
+    assert_close(model.encode(x), model.expected(x, [0, 1]))
+    assert_close([model(x), model.forward(x)], [model.expected(x, range(4))] * 2)
+    gradient = partial(torch.autograd.grad, inputs=[model.relu[2].alpha, model.relu[3].a])
+    recomputed = checkpoint(model.decode, x, use_reentrant=False)
+    assert_close(gradient(recomputed.sum()), gradient(model.expected(x, [2, 3]).sum()))
+
+
+@pytest.mark.parametrize("method", ["__call__", "decode"])
+def test_another_method_after_an_interruption(x, method):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    model = per_call(Autoencoder(), x)
+    with pytest.raises(KeyboardInterrupt):
+        getattr(model, method)(x, interrupt)
+    assert_close(model.decode(x), model.expected(x, [2, 3]))
+
+
+def test_another_method_under_compile(x):
+    model = per_call(Autoencoder(), x)
+    compiled = torch.compile(model.decode, backend="eager")
+    assert_close([compiled(x), compiled(x)], [model.expected(x, [2, 3])] * 2)
+
+
+def test_calls_that_the_example_cannot_explain_are_refused(x):
+    class Siamese(Autoencoder):
+        def forward(self, x):
+            return self.encode(x) - self.encode(-x)
+
+    model, siamese = per_call(Autoencoder(), x), per_call(Siamese(), x)
+    model.outer.append(nn.Identity())
+    for call in (model.unseen, model.relu, model.decode, siamese.encode):
+        with pytest.raises(RuntimeError, match="cannot tell which call this is"):
+            call(x)
+
+
+def test_a_loop_over_one_layer_shares_its_activation_as_it_does_the_weights(x):
+    block = Reusing()
+    block.layers = nn.ModuleList([block.layers[0]] * 3)
+    block = per_call(block, x)
+    assert_close(block(x, depth=1), formula(block.layers[0](x), block.relu.alpha, block.relu.a))
+
+
 def test_another_number_of_calls_is_refused(block, x):
     with pytest.raises(RuntimeError, match="Reusing called one activation 2 times, but 3"):
         block(x, depth=2)
@@ -123,6 +207,16 @@ def test_compiles_into_one_graph_once(block, x, wrap):
             assert_close(pool.submit(compiled, x).result(), block.expected(x))
 
 
+def test_forward_compiles_alone_if_no_other_method_could_be_the_caller(x):
+    class Block(nn.Module):
+        forward = Reusing.forward
+
+    block = Reusing()
+    block.__class__ = Block
+    compiled = torch.compile(per_call(block, x).forward, fullgraph=True, backend="eager")
+    assert_close([compiled(x), compiled(x)], [Reusing.expected(block, x)] * 2)
+
+
 def test_graph_breaks_between_the_calls_in_threads(block, x):
     torch.compiler.reset()
     compiled = torch.compile(block, backend="eager")
@@ -140,7 +234,10 @@ def test_graph_breaks_between_the_calls_in_threads(block, x):
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
         lambda model, x: torch.fx.symbolic_trace(model),
-        torch.jit.trace,
+        pytest.param(
+            getattr(torch.jit, "trace", None),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace"),
+        ),
     ],
     ids=["export", "strict export", "fx", "jit"],
 )

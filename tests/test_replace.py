@@ -28,6 +28,15 @@ class Apply(nn.Module):
         return self.function(x)
 
 
+class Weighted(Apply):
+    def __init__(self, function):
+        super().__init__(function)
+        self.weight = nn.Parameter(torch.randn(4, 4))
+
+    def forward(self, x):
+        return self.function(x, self.weight)
+
+
 def kinds(modules):
     return [type(module) for module in modules]
 
@@ -150,7 +159,14 @@ def test_a_converted_model_can_be_converted_again():
 @pytest.mark.parametrize(
     ("layers", "dim"),
     [
-        (lambda: [], 1),
+        (lambda: [Weighted(lambda x, w: F.linear(x, w))], -1),
+        (lambda: [Weighted(lambda x, w: x @ w.T)], -1),
+        (lambda: [Weighted(lambda x, w: w @ x)], 1),
+        (lambda: [nn.Linear(4, 4), Weighted(lambda x, w: F.conv1d(x, w[..., None]))], 1),
+        (lambda: [nn.Linear(4, 4), Weighted(lambda x, w: (F.conv1d(x, w[..., None]), x)[1])], -1),
+        (lambda: [nn.Conv1d(4, 4, 1), Apply(lambda x: x.mT.contiguous())], -1),
+        (lambda: [nn.Conv1d(4, 4, 1), nn.LayerNorm((4, 4))], 1),
+        (lambda: [nn.Linear(4, 4), TanhExp()], -1),
         (lambda: [nn.Linear(4, 4)], -1),
         (lambda: [nn.Linear(4, 4), nn.Dropout()], -1),
         (lambda: [nn.LazyLinear(4)], -1),
@@ -177,6 +193,12 @@ def test_the_axis_follows_the_layer_before(device, layers, dim):
     activation = per_channel(model, x)[-1]
     assert (type(activation), activation.dim) == (LearnableTanhExp, dim)
     assert activation.alpha.shape == (model(x).size(dim),)
+
+
+def test_an_axis_that_cannot_be_known_gets_a_warning():
+    model = nn.Sequential(Weighted(lambda x, w: torch.einsum("btc,cd->btd", x, w)), nn.ReLU())
+    with pytest.warns(UserWarning, match="could not tell the channel axis of 1,"):
+        assert per_channel(model, torch.ones(2, 3, 4))[1].dim == 1
 
 
 def test_a_given_axis_is_kept():

@@ -1,23 +1,23 @@
 """Swapping the activations of a whole model."""
 
-import itertools
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-import torch
 from torch import nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..functional import tanhexp
-from ..modules import Activation, LazyLearnableTanhExp, TanhExp, check_model
-from ..per_call import PerCall
-from .example_run import Call, ExampleInputs, Visit, no_trace, observe
-from .sites import Site, Targets, excluded, find_sites
+from ..modules import Activation, TanhExp, check_model
+from . import matching, pretrained
+from .caveats import Caveats
+from .example_run import observe
+from .hooks import inherit_hooks
+from .inplace import unseen_inputs
+from .neighbours import Neighbours
+from .no_trace import ExampleInputs, check_example
+from .planning import Factory, Plan, plan_sites
+from .sites import Targets, excluded, find_sites, needed_range
 
-Factory = Callable[[], nn.Module]
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -28,10 +28,12 @@ def replace_activations(
     targets: type[nn.Module] | Iterable[type[nn.Module]] | None = None,
     exclude: str | Iterable[str] = (),
     example_inputs: ExampleInputs | None = None,
+    match: bool = False,
 ) -> Model:
     """Give each activation site of `model` a new module, in place, and return `model`.
 
-    Functional calls such as `F.relu` stay. If this raises, the model is unchanged.
+    The new module takes over the old one's hooks and the meaning of its `inplace`, and is frozen if the
+    weights next to it are. Functional calls such as `F.relu` stay. If this raises, the model is unchanged.
 
     Args:
         activation: a class or factory, or a sequence of them that is cycled layer by layer.
@@ -43,32 +45,75 @@ def replace_activations(
         example_inputs: a tensor, a tuple of arguments or a dict of keyword arguments, which is
             run without leaving a trace. Lazy modules then come back sized, along the channel
             axis of the layer before, and a module that a block calls several times gets
-            parameters for each call.
+            parameters for each call. A warning names the activations that did not run, and
+            the functional ones that did.
+        match: start each of our activations near the one that it replaces, whatever `alpha` and `a`
+            it was built with, so that a pretrained model keeps its answers.
     """
     check_model(model)
-    if not isinstance(example_inputs, torch.Tensor | tuple | Mapping | None):
-        raise TypeError(
-            "example_inputs must be a tensor, a tuple of arguments or a dict of keyword "
-            f"arguments, got {type(example_inputs).__name__}"
-        )
+    check_example(example_inputs)
+    if not isinstance(match, bool):
+        raise TypeError(f"match must be a bool, got {match!r}")
     factories = _checked_factories(activation)
-    found = find_sites(model, None if targets is None else _checked_targets(targets))
-    names = excluded(model, exclude)
-    sites = [site for site in found if site.path not in names]
-    if not sites:
-        advice = "every activation is excluded" if found else _why_none_were_found(model)
-        warnings.warn(
-            f"replace_activations found nothing to replace in {type(model).__name__}: {advice}", stacklevel=2
-        )
-        return model
+    kinds = None if targets is None else _checked_targets(targets)
+    found, excluded_names = find_sites(model, kinds), excluded(model, exclude)
 
-    calls = [] if example_inputs is None else observe(model, sites, example_inputs)
-    plans = _plan(sites, calls, factories)
-    if caveat := _settle_unsized(plans, ran_example=example_inputs is not None):
-        warnings.warn(caveat, stacklevel=2)
-    for site, plan in plans.items():
-        site.install(plan.assemble())
+    caveats, sites = Caveats(), []
+    for site in found:
+        if site.path not in excluded_names:
+            if reason := needed_range(site):
+                caveats.add(f"left {{}} alone: {reason}", site.path)
+            else:
+                sites.append(site)
+    if not sites and not caveats:
+        advice = "every activation is excluded" if found else _why_none_were_found(model)
+        caveats.add(f"found nothing to replace in {{}}: {advice}", type(model).__name__)
+
+    seen = observe(model, sites, example_inputs) if sites and example_inputs is not None else None
+    neighbours = Neighbours(model)
+    plans = plan_sites(sites, None if seen is None else seen.calls, factories, neighbours)
+    _adapt(model, plans, neighbours, caveats, match=match)
+    caveats.add_for_plans(plans, seen)
+    if seen is not None:
+        caveats.add_for_functions(model, seen, kinds, excluded_names)
+    if plans:
+        caveats.add_for_saving(model)
+    # Before any change, because a warning may be set to raise.
+    for message in caveats.messages():
+        warnings.warn(message, stacklevel=2)
+
+    for plan in plans:
+        new = plan.assemble()
+        if isinstance(plan.site.original, nn.Module):
+            inherit_hooks(plan.site.original, new)
+        plan.site.install(new)
+    pretrained.record_conversion(sites)
     return model
+
+
+def _adapt(
+    model: nn.Module, plans: list[Plan], neighbours: Neighbours, caveats: Caveats, *, match: bool
+) -> None:
+    """Makes the new modules follow the old ones and their neighbours."""
+    in_place = {plan.site for plan in plans if getattr(plan.site.original, "inplace", False) is True}
+    unseen = unseen_inputs(model) if in_place else set()
+    for plan in plans:
+        site = plan.site
+        for module in plan.modules:
+            if match and (lost := matching.match(module, site.original)):
+                caveats.add(f"could not match {{}}: {lost}", site.path)
+            if site in in_place and (site.ancestors[0], site.attribute) not in unseen:
+                if hasattr(module, "inplace"):
+                    module.inplace = True  # type: ignore[assignment]
+                else:
+                    kind = type(module).__name__
+                    caveats.add(
+                        f"put {kind}, which cannot overwrite its input, in the in-place {{}}", site.path
+                    )
+            parameters = list(module.parameters())
+            if parameters and neighbours.are_frozen(site):
+                for parameter in parameters:
+                    parameter.requires_grad = False  # requires_grad_() refuses a lazy Parameter
 
 
 def _why_none_were_found(model: nn.Module) -> str:
@@ -96,111 +141,3 @@ def _checked_targets(targets: type[nn.Module] | Iterable[type[nn.Module]]) -> Ta
     if not all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in kinds):
         raise TypeError(f"targets must be nn.Module classes, got {targets!r}")
     return kinds
-
-
-@dataclass
-class _Plan:
-    """What a site will hold: one module, or one for each call that `block` makes."""
-
-    block: nn.Module | None = None
-    modules: list[nn.Module] = field(default_factory=list)
-
-    def assemble(self) -> nn.Module:
-        if self.block is None or len(self.modules) == 1:
-            return self.modules[0]
-        per_call = PerCall(self.modules)
-        per_call.training = self.modules[0].training
-        per_call.count_within(self.block)
-        return per_call
-
-
-def _plan(sites: list[Site], calls: list[Call], factories: list[Factory]) -> dict[Site, _Plan]:
-    """Builds the new modules: in the order of `calls`, then of the sites that had none."""
-    calls_of: dict[Site, list[Call]] = defaultdict(list)
-    for call in calls:
-        calls_of[call.site].append(call)
-    plans = {site: _Plan(_enclosing_block(calls_of[site])) for site in sites}
-
-    cycle: Iterator[Factory] = itertools.cycle(factories)
-    turns: Counter[tuple[Site, Visit]] = Counter()
-    for call in calls:
-        plan = plans[call.site]
-        visit = next(visit for visit in reversed(call.within) if visit.module is plan.block)
-        turns[call.site, visit] += 1
-        # A block that runs again reuses its activations, as it does its weights.
-        if turns[call.site, visit] <= len(plan.modules):
-            continue
-        if plan.modules and len(factories) == 1 and not plan.modules[0].state_dict():
-            continue
-        module = _build(next(cycle), call.site).to(call.device)
-        if _is_lazy(module):
-            for lazy in _lazy_tanhexps(module):
-                lazy.dim = lazy.dim if lazy.dim_was_given else call.channel_dim
-            _size(module, torch.zeros(call.shape, dtype=call.dtype, device=call.device))
-        plan.modules.append(module)
-
-    for site, plan in plans.items():
-        if not plan.modules:
-            plan.modules.append(_build(next(cycle), site))
-    return plans
-
-
-def _enclosing_block(calls: list[Call]) -> nn.Module | None:
-    """The innermost module with weights that was running at all of a site's calls."""
-    if not calls:
-        return None
-    shared = set.intersection(*({visit.module for visit in call.within} for call in calls))
-    blocks = [visit.module for visit in calls[0].within if visit.module in shared]
-    return next((block for block in reversed(blocks) if list(block.parameters())), blocks[0])
-
-
-def _build(factory: Factory, site: Site) -> nn.Module:
-    """A new module with the mode of its parent, and the device and dtype of the nearest weights."""
-    module = factory()
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"activation must make an nn.Module, got {type(module).__name__}")
-    nearby = (
-        tensor
-        for ancestor in site.ancestors
-        for tensor in itertools.chain(ancestor.parameters(), ancestor.buffers())
-        if tensor.is_floating_point()
-    )
-    if (like := next(nearby, None)) is not None:
-        module.to(like.device)
-        # Any other dtype was the factory's own choice.
-        if all(parameter.dtype == torch.float32 for parameter in module.parameters()):
-            module.to(like.dtype)
-    return module.train(site.ancestors[0].training)
-
-
-def _is_lazy(module: nn.Module) -> bool:
-    return any(isinstance(part, LazyModuleMixin) for part in module.modules())
-
-
-def _lazy_tanhexps(module: nn.Module) -> list[LazyLearnableTanhExp]:
-    return [part for part in module.modules() if isinstance(part, LazyLearnableTanhExp)]
-
-
-def _size(module: nn.Module, x: torch.Tensor) -> None:
-    with no_trace(module):
-        module.eval()(x)
-
-
-def _settle_unsized(plans: dict[Site, _Plan], *, ran_example: bool) -> str | None:
-    """Deals with the lazy modules that no call has sized, and says what the user should know."""
-    unsized = [(site, lazy) for site, plan in plans.items() for lazy in _lazy_tanhexps(plan.modules[0])]
-    if ran_example and unsized:
-        for _, lazy in unsized:
-            # One channel suits any input. Left lazy, the model could not be sharded or exported.
-            _size(lazy, torch.zeros((1,) * (abs(lazy.dim) + 1), device=next(lazy.parameters()).device))
-        return (
-            f"example_inputs did not reach {', '.join(site.path for site, _ in unsized)}: "
-            "each of these learns one value for all channels"
-        )
-    if not all(lazy.dim_was_given for _, lazy in unsized):
-        return (
-            "without example_inputs, LazyLearnableTanhExp takes dimension 1 for the channels, "
-            "which is wrong after a Linear on sequences, and a module that is called several "
-            "times shares its parameters; pass example_inputs, or give dim explicitly"
-        )
-    return None

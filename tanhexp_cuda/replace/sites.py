@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from .._torch_compat import children_of
+from .methods import divides_by_six, methods_naming
 
 Targets = tuple[type[nn.Module], ...]
 
@@ -60,7 +61,7 @@ class Site:
             vars(parent)[name] = activation
 
 
-def _is_target(kind: type, targets: Targets | None) -> bool:
+def is_target(kind: type, targets: Targets | None) -> bool:
     if targets is not None:
         return issubclass(kind, targets)
     return issubclass(kind, _TORCH_TARGETS) or any(
@@ -68,38 +69,54 @@ def _is_target(kind: type, targets: Targets | None) -> bool:
     )
 
 
+def name_of_function(function: Callable[..., Any]) -> str:
+    """Also of a `partial`, and of a module."""
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+
+
+def class_of_function(name: str) -> type[nn.Module] | None:
+    """nn.GELU for "gelu", nn.ReLU for "relu_", and so on."""
+    return _CLASS_OF_FUNCTION.get(name.replace("_", ""))
+
+
 def _is_target_function(function: Callable[..., Any], targets: Targets | None) -> bool:
-    """F.gelu counts as nn.GELU, and so on; a function with no such class only by default."""
-    name = getattr(getattr(function, "func", function), "__name__", "")
-    kind = _CLASS_OF_FUNCTION.get(name.replace("_", ""))
-    return targets is None if kind is None else _is_target(kind, targets)
+    """A function counts as its class, and one with no class only by default."""
+    kind = class_of_function(name_of_function(function))
+    return targets is None if kind is None else is_target(kind, targets)
 
 
-def _must_stay_positive(parent: nn.Module, name: str) -> bool:
-    """The ReLU of timm's linear attention, whose sum is a denominator."""
-    return name == "kernel_func" and any(base.__module__.startswith("timm.") for base in type(parent).__mro__)
+def needed_range(site: Site) -> str | None:
+    """What the model needs this activation's range for, if anything: TanhExp has no bound on either side."""
+    parent = type(site.ancestors[0])
+    if site.attribute == "kernel_func" and any(
+        base.__module__.startswith("timm.") for base in parent.__mro__
+    ):
+        return "it keeps the denominator of linear attention positive"
+    if isinstance(site.original, nn.ReLU6) and any(
+        map(divides_by_six, methods_naming(parent, site.attribute))
+    ):
+        return "it bounds a hard sigmoid"
+    return None
 
 
 def find_sites(model: nn.Module, targets: Targets | None) -> list[Site]:
     """The sites that hold one of `targets`, in the order of definition."""
-    visited = {model}
+    return list(_walk("", (model,), targets, {model}))
 
-    def walk(prefix: str, ancestors: tuple[nn.Module, ...]) -> Iterator[Site]:
-        parent = ancestors[0]
-        # named_children() would skip the second attribute that holds the same module.
-        for name, child in parent._modules.items():
-            if child is None or _must_stay_positive(parent, name):
-                continue
-            if _is_target(type(child), targets):
-                yield Site(prefix + name, ancestors, child)
-            elif child not in visited:
-                visited.add(child)
-                yield from walk(f"{prefix}{name}.", (child, *ancestors))
-        holds_function = isinstance(parent, _TRANSFORMER_LAYERS) and ("activation" not in parent._modules)
-        if holds_function and _is_target_function(function := vars(parent)["activation"], targets):
-            yield Site(prefix + "activation", ancestors, function)
 
-    return list(walk("", (model,)))
+def _walk(
+    prefix: str, ancestors: tuple[nn.Module, ...], targets: Targets | None, visited: set[nn.Module]
+) -> Iterator[Site]:
+    parent = ancestors[0]
+    for name, child in children_of(parent).items():
+        if child is not None and is_target(type(child), targets):
+            yield Site(prefix + name, ancestors, child)
+        elif child is not None and child not in visited:
+            visited.add(child)
+            yield from _walk(f"{prefix}{name}.", (child, *ancestors), targets, visited)
+    holds_function = isinstance(parent, _TRANSFORMER_LAYERS) and "activation" not in children_of(parent)
+    if holds_function and _is_target_function(function := vars(parent)["activation"], targets):
+        yield Site(prefix + "activation", ancestors, function)
 
 
 def excluded(model: nn.Module, exclude: str | Iterable[str]) -> set[str]:

@@ -1,0 +1,93 @@
+"""What the user should know about a conversion, gathered into one warning for each kind of thing."""
+
+from collections import defaultdict
+
+from torch import nn
+
+from . import pretrained
+from .example_run import Observations
+from .planning import Plan, lazy_tanhexps
+from .sites import Targets, class_of_function, is_target
+
+_NAMES_SHOWN = 8
+
+
+class Caveats:
+    def __init__(self) -> None:
+        self._names: dict[str, dict[str, None]] = defaultdict(dict)
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def add(self, template: str, name: str) -> None:
+        """`template` continues "replace_activations ...", and has `{}` where the names go."""
+        self._names[template][name] = None
+
+    def messages(self) -> list[str]:
+        return [
+            "replace_activations " + template.replace("{}", _listed(list(names)))
+            for template, names in self._names.items()
+        ]
+
+    def add_for_plans(self, plans: list[Plan], seen: Observations | None) -> None:
+        for plan in plans:
+            path = plan.site.path
+            if seen is not None and plan.block is None:
+                self.add(
+                    "found that example_inputs did not reach {}: if the model never calls these, replacing "
+                    "them changes nothing; a lazy one learns one value for all channels",
+                    path,
+                )
+            if plan.guessed_axis:
+                self.add(
+                    "could not tell the channel axis of {}, and took dimension 1; if that is wrong, give "
+                    "LazyLearnableTanhExp its dim",
+                    path,
+                )
+            if not all(lazy.dim_was_given for lazy in lazy_tanhexps(plan.modules[0])):
+                self.add(
+                    "had no example, so {} will take dimension 1 for the channels, which is wrong after a "
+                    "Linear on sequences, and a module that is called several times shares its parameters; "
+                    "pass example_inputs, or give dim explicitly",
+                    path,
+                )
+        learned = [(plan, p) for plan in plans for module in plan.modules for p in module.parameters()]
+        if not any(parameter.requires_grad for _, parameter in learned):
+            for plan, _ in learned:
+                self.add(
+                    "froze every new activation, as the weights next to them are frozen: {}; call "
+                    "requires_grad_() on those that should learn",
+                    plan.site.path,
+                )
+
+    def add_for_functions(
+        self, model: nn.Module, seen: Observations, targets: Targets | None, excluded: set[str]
+    ) -> None:
+        names = {module: name for name, module in model.named_modules()}
+        for module, function in seen.functions:
+            name, kind = names[module], class_of_function(function)
+            if name not in excluded and kind is not None and is_target(kind, targets):
+                self.add(f"cannot replace the calls to F.{function} in {{}}", name or type(model).__name__)
+
+    def add_for_saving(self, model: nn.Module) -> None:
+        for module in model.modules():
+            name = type(module).__name__
+            if hasattr(module, "peft_config"):
+                self.add(
+                    "changed a model with peft adapters ({}), whose files hold neither the new activations "
+                    "nor their values; convert the base model first, save it, and name the learnable "
+                    "activations in modules_to_save",
+                    name,
+                )
+                return
+            if hasattr(type(module), "save_pretrained") and not pretrained.is_transformers_model(module):
+                self.add(
+                    "changed {}, whose from_pretrained will bring the old activations back; to load it, "
+                    "build it, convert it and then load its state_dict",
+                    name,
+                )
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more

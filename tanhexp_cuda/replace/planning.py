@@ -1,0 +1,139 @@
+"""Building the modules that will take each site, without touching the model."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from ..modules import LazyLearnableTanhExp
+from ..per_call import Caller, PerCall
+from .example_run import SiteCall, Visit
+from .methods import methods_naming
+from .neighbours import Neighbours
+from .no_trace import no_trace
+from .sites import Site
+
+Factory = Callable[[], nn.Module]
+
+
+@dataclass
+class Plan:
+    """What a site will hold: one module, or one for each call that `block` makes."""
+
+    site: Site
+    block: nn.Module | None = None
+    modules: list[nn.Module] = field(default_factory=list)
+    callers: list[list[Caller]] = field(default_factory=list)
+    guessed_axis: bool = False
+
+    def assemble(self) -> nn.Module:
+        if self.block is None or len(self.modules) == 1:
+            return self.modules[0]
+        methods = {code.co_name for code in methods_naming(type(self.block), self.site.attribute)}
+        only_forward = self.block is self.site.ancestors[0] and methods == {"forward"}
+        per_call = PerCall(self.modules, self.callers, only_forward=only_forward)
+        per_call.training = self.modules[0].training
+        per_call.count_within(self.block)
+        return per_call
+
+
+def plan_sites(
+    sites: list[Site], calls: list[SiteCall] | None, factories: list[Factory], neighbours: Neighbours
+) -> list[Plan]:
+    """Builds the new modules: in the order of `calls`, then of the sites that had none."""
+    calls_of: dict[Site, list[SiteCall]] = defaultdict(list)
+    for call in calls or ():
+        calls_of[call.site].append(call)
+    plans = {site: Plan(site, _enclosing_block(calls_of[site])) for site in sites}
+    repeating = {site for site in sites if _repeats_one_layer(calls_of[site])}
+
+    cycle = itertools.cycle(factories)
+    counts: Counter[tuple[Site, Visit]] = Counter()
+    for call in calls or ():
+        plan = plans[call.site]
+        visit = next(visit for visit in reversed(call.within) if visit.module is plan.block)
+        counts[call.site, visit] += 1
+        # A block or a layer that runs again reuses its activations, as it does its weights.
+        if counts[call.site, visit] <= len(plan.modules) or (plan.modules and call.site in repeating):
+            continue
+        if plan.modules and len(factories) == 1 and not plan.modules[0].state_dict():
+            continue
+        module = _build(next(cycle), call.site, neighbours).to(call.device)
+        plan.guessed_axis |= _choose_axis(module, call)
+        _size(module, call.shape, call.dtype, call.device)
+        plan.modules.append(module)
+        plan.callers.append(call.callers[: len(call.callers) - visit.depth])
+
+    for site, plan in plans.items():
+        if not plan.modules:
+            plan.modules.append(_build(next(cycle), site, neighbours))
+            if calls is not None:
+                # One channel suits any input. Left lazy, the model could not be sharded or exported.
+                for lazy in lazy_tanhexps(plan.modules[0]):
+                    _size(lazy, (1,) * (abs(lazy.dim) + 1), torch.float32, next(lazy.parameters()).device)
+    return list(plans.values())
+
+
+def _enclosing_block(calls: list[SiteCall]) -> nn.Module | None:
+    """The innermost module with weights that was running at all of a site's calls."""
+    if not calls:
+        return None
+    shared = set.intersection(*({visit.module for visit in call.within} for call in calls))
+    blocks = [visit.module for visit in calls[0].within if visit.module in shared]
+    if len(calls) == 1:
+        return blocks[-1]
+    return next((b for b in reversed(blocks) if next(b.parameters(), None) is not None), blocks[0])
+
+
+def _repeats_one_layer(calls: list[SiteCall]) -> bool:
+    """Whether one line makes all the calls, after one weight: a loop over time steps, or stacked experts."""
+    weights = [call.channels and call.channels.weight and call.channels.weight() for call in calls]
+    return all(
+        weight is not None
+        and weight is weights[0]
+        and call.callers[0].position == calls[0].callers[0].position
+        and _width(call) == _width(calls[0])
+        for call, weight in zip(calls, weights, strict=True)
+    )
+
+
+def _width(call: SiteCall) -> int | None:
+    return None if call.channels is None else call.shape[call.channels.dim]
+
+
+def _build(factory: Factory, site: Site, neighbours: Neighbours) -> nn.Module:
+    """A new module with the mode of its parent, and the device and dtype of the nearest weights."""
+    module = factory()
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"activation must make an nn.Module, got {type(module).__name__}")
+    has_state = next(itertools.chain(module.parameters(), module.buffers()), None) is not None
+    if has_state and (placement := neighbours.placement(site)) is not None:
+        module.to(placement[0])
+        # Any other dtype was the factory's own choice.
+        if all(parameter.dtype == torch.float32 for parameter in module.parameters()):
+            module.to(placement[1])
+    return module.train(site.ancestors[0].training)
+
+
+def lazy_tanhexps(module: nn.Module) -> list[LazyLearnableTanhExp]:
+    return [part for part in module.modules() if isinstance(part, LazyLearnableTanhExp)]
+
+
+def _choose_axis(module: nn.Module, call: SiteCall) -> bool:
+    """Gives the lazy modules the axis of the layer before, and says whether it had to be guessed."""
+    undecided = [lazy for lazy in lazy_tanhexps(module) if not lazy.dim_was_given]
+    for lazy in undecided:
+        lazy.dim = call.channels.dim if call.channels else 1 if len(call.shape) > 1 else -1
+    return bool(undecided) and call.channels is None and len(call.shape) > 2
+
+
+def _size(module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    if any(isinstance(part, LazyModuleMixin) for part in module.modules()):
+        for lazy in lazy_tanhexps(module):
+            lazy.dim_was_given = True
+        with no_trace(module):
+            module.eval()(torch.zeros(shape, dtype=dtype, device=device))

@@ -1,0 +1,164 @@
+"""A converted transformers model comes back from its files as the same model, or not at all."""
+
+import copy
+import json
+import pickle
+import subprocess
+import sys
+from functools import partial
+
+import peft
+import pytest
+import torch
+import transformers
+from huggingface_hub import PyTorchModelHubMixin
+from networks import Formula, find, scatter_coefficients
+from test_libraries import bert, example_for, gpt2, llama, logits
+from torch import nn
+from torch.testing import assert_close
+from transformers import AutoModel, AutoModelForCausalLM
+
+from tanhexp_cuda import (
+    LazyLearnableTanhExp,
+    LearnableTanhExp,
+    TanhExp,
+    from_pretrained,
+    fuse,
+    replace_activations,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:(replace_activations|tanhexp_cuda)")
+
+
+def per_channel(model):
+    return replace_activations(model, LazyLearnableTanhExp, example_inputs=example_for(model))
+
+
+def assert_comes_back(model, folder, model_class=None, x=None, **options):
+    x = example_for(model) if x is None else x
+    expected = logits(model.eval(), x)
+    scattered = logits(scatter_coefficients(model), x)
+    model.save_pretrained(folder, **options)
+    restored = from_pretrained(model_class or type(model), folder)
+    assert type(restored).__name__ == type(model).__name__
+    assert_close(restored.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert_close(logits(restored, x), scattered if find(model, LearnableTanhExp) else expected)
+    return restored
+
+
+CONVERSIONS = {
+    "fixed": partial(replace_activations, match=True),
+    "per channel": per_channel,
+    "alpha alone": partial(replace_activations, activation=partial(LearnableTanhExp, learn="alpha", a=0.25)),
+    "sized later": partial(replace_activations, activation=partial(LazyLearnableTanhExp, dim=-1)),
+    "alternating": partial(replace_activations, activation=[TanhExp, partial(nn.LeakyReLU, 0.5)]),
+    "the base model": lambda model: replace_activations(model.base_model),
+    "one part": lambda model: replace_activations(model.transformer.h[1].mlp, LearnableTanhExp),
+    "twice": lambda model: replace_activations(replace_activations(model, exclude="*.0"), LearnableTanhExp),
+}
+
+
+@pytest.mark.parametrize("name", CONVERSIONS)
+def test_save_and_load(tmp_path, name):
+    model = gpt2()
+    CONVERSIONS[name](model)
+    restored = assert_comes_back(model, tmp_path / "first", AutoModelForCausalLM)
+    assert type(restored) is transformers.GPT2LMHeadModel
+    assert_comes_back(restored, tmp_path / "second")
+    for model_class in (AutoModelForCausalLM, transformers.GPT2Model):
+        with pytest.raises(ValueError, match=r"load it with tanhexp_cuda\.from_pretrained"):
+            model_class.from_pretrained(tmp_path / "second")
+
+
+def test_a_process_without_the_package_is_told_its_name(tmp_path):
+    replace_activations(gpt2()).save_pretrained(tmp_path)
+    script = "import transformers; transformers.GPT2LMHeadModel.from_pretrained('.')"
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode
+    assert "tanhexp_cuda.from_pretrained" in result.stderr
+
+
+def test_shards_of_a_bfloat16_model_keep_float32_values(tmp_path):
+    restored = assert_comes_back(per_channel(llama().bfloat16()), tmp_path, max_shard_size=500)
+    assert (restored.dtype, restored.model.layers[0].mlp.act_fn.alpha.dtype) == (
+        torch.bfloat16,
+        torch.float32,
+    )
+
+
+def test_under_another_head(tmp_path):
+    model = scatter_coefficients(per_channel(bert())).eval()
+    model.save_pretrained(tmp_path)
+    x = example_for(model)
+    classifier = from_pretrained(transformers.AutoModelForSequenceClassification, tmp_path, num_labels=3)
+    assert classifier(x).logits.shape == (2, 3)
+    for base in (classifier.bert, from_pretrained(AutoModel, tmp_path)):
+        assert_close(base(x).last_hidden_state, model.bert(x).last_hidden_state)
+
+
+def test_a_module_for_each_call_and_a_fused_model(tmp_path):
+    config = transformers.MobileNetV2Config(depth_multiplier=0.1, hidden_act="relu", num_labels=2)
+    model, x = transformers.MobileNetV2ForImageClassification(config), torch.randn(2, 3, 8, 8)
+    assert_comes_back(fuse(replace_activations(model, LearnableTanhExp)), tmp_path / "fused", x=x)
+
+    sizes = {"hidden_sizes": [4], "depths": [1], "embedding_size": 4}
+    model = Twice(transformers.ResNetConfig(**sizes))
+    replace_activations(model, LazyLearnableTanhExp, example_inputs=torch.ones(2, 4))
+    assert len(assert_comes_back(model, tmp_path / "twice", x=torch.randn(2, 4)).relu) == 2
+
+
+class Twice(transformers.PreTrainedModel):
+    config_class = transformers.ResNetConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.first, self.second, self.relu = nn.Linear(4, 3), nn.Linear(3, 5), nn.ReLU()
+        self.post_init()
+
+    def forward(self, x):
+        return self.relu(self.second(self.relu(self.first(x))))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_saves_as_the_original_does(tmp_path, duplicate):
+    assert_comes_back(duplicate(per_channel(gpt2())), tmp_path)
+
+
+def test_another_model_with_the_same_config_is_not_marked(tmp_path):
+    model = gpt2()
+    other = type(model)(model.config)
+    replace_activations(model)
+    assert model.config is model.transformer.config
+    assert not find(assert_comes_back(other, tmp_path), TanhExp)
+    assert "tanhexp" not in json.dumps(json.loads((tmp_path / "config.json").read_text()))
+
+
+def test_a_later_change_is_noticed(tmp_path):
+    model = replace_activations(gpt2())
+    model.transformer.h[0].mlp.act.alpha = 3.0
+    with pytest.warns(UserWarning, match="call it once more"):
+        model.save_pretrained(tmp_path)
+    assert assert_comes_back(model, tmp_path).transformer.h[0].mlp.act.alpha == 3
+
+
+def test_what_cannot_be_rebuilt_is_refused(tmp_path):
+    replace_activations(gpt2(), Formula).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"tanhexp_cuda cannot rebuild networks\.Formula"):
+        from_pretrained(AutoModelForCausalLM, tmp_path)
+    with pytest.raises(TypeError, match="model_class must be"):
+        from_pretrained(tmp_path, AutoModelForCausalLM)
+
+
+def test_converting_a_peft_model_names_the_cure():
+    model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules="all-linear"))
+    with pytest.warns(UserWarning, match="convert the base model first.*modules_to_save") as caught:
+        replace_activations(model, LearnableTanhExp)
+    assert len(caught) == 1
+
+
+def test_another_librarys_from_pretrained_gets_a_warning():
+    class Published(nn.Sequential, PyTorchModelHubMixin):
+        pass
+
+    with pytest.warns(UserWarning, match="changed Published, whose from_pretrained will bring"):
+        replace_activations(Published(nn.ReLU()))
