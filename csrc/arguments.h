@@ -1,4 +1,4 @@
-// Which arguments the kernels take. The messages for those they do not are in _checks.py.
+// The tests of validity that the ops share. The messages for users are in _ops/checks.py.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -40,35 +40,19 @@ inline bool valid_full_size(const OptionalTensor& t, const Tensor& x) {
   return !present(t) || (goes_with(*t, x) && t->scalar_type() == x.scalar_type() && t->sizes() == x.sizes());
 }
 
-inline bool valid_tanhexp(const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
-                          const OptionalTensor& bias, int64_t dim) {
-  if (!is_floating_array(x)) return false;
-  const int64_t channels = channels_along(x, dim);
-  return valid_coefficient(alpha, x, channels) && valid_coefficient(a, x, channels) &&
-         valid_per_channel(bias, x, channels);
-}
+// alpha and a as an op receives them. A number counts where its tensor is absent.
+struct AlphaAndA {
+  const OptionalTensor &alpha, &a;
+  double alpha_value, a_value;
 
-inline bool valid_glu(const Tensor& gate, const OptionalTensor& alpha, const OptionalTensor& a,
-                      const OptionalTensor& up) {
-  if (!is_floating_array(gate)) return false;
-  const int64_t last = channels_along(gate, -1), channels = present(up) ? last : last / 2;
-  return (present(up) ? valid_full_size(up, gate) : last % 2 == 0) &&
-         valid_coefficient(alpha, gate, channels) && valid_coefficient(a, gate, channels);
-}
+  bool fit(const Tensor& x, int64_t channels) const {
+    return valid_coefficient(alpha, x, channels) && valid_coefficient(a, x, channels);
+  }
+};
 
-inline bool valid_statistics(const Tensor& x, const OptionalTensor& mean, const OptionalTensor& var) {
-  return is_floating_array(x) && x.dim() >= 2 && present(mean) == present(var) &&
-         valid_per_channel(mean, x, x.size(1)) && valid_per_channel(var, x, x.size(1));
-}
-
-inline bool has_variance(const Tensor& x) { return x.numel() == 0 || x.numel() > x.size(1); }
-
-inline bool valid_batch_norm(const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
-                             const OptionalTensor& weight, const OptionalTensor& bias,
-                             const OptionalTensor& residual, const OptionalTensor& mean,
-                             const OptionalTensor& var) {
-  return valid_statistics(x, mean, var) && valid_tanhexp(x, alpha, a, bias, 1) &&
-         valid_per_channel(weight, x, x.size(1)) && valid_full_size(residual, x);
+inline void require(bool valid) {
+  TORCH_CHECK_VALUE(valid, "tanhexp_cuda: the op's tensors disagree in dtype, device or shape. ",
+                    "The public functions say which one, and what was expected.");
 }
 
 }  // namespace tanhexp

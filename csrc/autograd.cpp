@@ -1,11 +1,14 @@
-// Autograd for every op, by the calling convention that _ops.py describes. First derivatives go to
-// the kernels; forward mode and higher derivatives go to the reference, which autograd can see through.
+// Autograd for every op, by the calling convention that _ops/description.py gives. First derivatives go to
+// the op's backward kernel. For higher ones, and for forward mode, Python composes differentiable ops.
 
+#include <ATen/FuncTorchTLS.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/library.h>
 
-#include "find_op.h"
+#include <deque>
+#include <mutex>
+
+#include "registry.h"
 
 namespace tanhexp {
 
@@ -18,102 +21,109 @@ using torch::jit::Stack;
 
 namespace {
 
-enum Family : int64_t { kTanhExp, kGlu, kBatchNorm };
-constexpr const char* kFamilyNames[] = {"tanhexp", "glu", "batch_norm"};
+// An op that is looked up at its first use, since Python defines the schemas after this module is loaded.
+class LazyOp {
+ public:
+  explicit LazyOp(const std::string& name) : name_("tanhexp_cuda::" + name) {}
 
-const OperatorHandle& backward_op(int64_t family) {
-  static const std::vector<OperatorHandle> ops = [] {
-    std::vector<OperatorHandle> found;
-    for (const std::string name : kFamilyNames)
-      found.push_back(find_op("tanhexp_cuda::" + name + "_backward"));
-    return found;
-  }();
-  return ops[family];
-}
+  const std::optional<OperatorHandle>& find() {
+    std::call_once(once_, [this] { op_ = c10::Dispatcher::singleton().findSchema({name_, ""}); });
+    return op_;
+  }
+
+  void operator()(Stack& stack) { find().value().callBoxed(stack); }
+
+ private:
+  std::string name_;
+  std::once_flag once_;
+  std::optional<OperatorHandle> op_;
+};
+
+// A graph node names its backward op by an index into this.
+std::deque<LazyOp> backward_ops;
 
 bool is_present(const IValue& argument) { return argument.isTensor() && argument.toTensor().defined(); }
 
-// One call of an op, whose arguments are on top of the stack.
-struct OpCall {
-  const OperatorHandle& op;
-  c10::DispatchKeySet keys;
-  Stack& stack;
+bool has_tangent(const Tensor& t) { return t._fw_grad(/*level=*/0).defined(); }
 
-  at::ArrayRef<IValue> arguments() const { return torch::jit::last(stack, op.schema().arguments().size()); }
+Tensor primal_of(const Tensor& t) { return has_tangent(t) ? t._fw_primal(/*level=*/0) : t; }
 
-  template <class Predicate>
-  bool any_tensor(const Predicate& predicate) const {
-    const at::ArrayRef<IValue> all = arguments();
-    return std::any_of(all.begin(), all.end(), [&](const IValue& argument) {
-      return is_present(argument) && predicate(argument.toTensor());
-    });
+template <class Predicate>
+bool any_tensor(at::ArrayRef<IValue> arguments, const Predicate& predicate) {
+  return std::any_of(arguments.begin(), arguments.end(), [&](const IValue& argument) {
+    return is_present(argument) && predicate(argument.toTensor());
+  });
+}
+
+// An op's tensors come before its other arguments.
+int64_t count_tensor_arguments(at::ArrayRef<IValue> arguments) {
+  int64_t count = 0;
+  while (arguments[count].isTensor() || arguments[count].isNone()) ++count;
+  return count;
+}
+
+// torch.func refuses a C++ Function, because its forward would run at the wrong level. Ours runs no op there,
+// so the transforms are hidden from it. They then treat the op as they do a native one.
+class HideFuncTransforms {
+ public:
+  ~HideFuncTransforms() { at::functorch::functorchTLSAccessor() = std::move(state_); }
+
+ private:
+  std::unique_ptr<at::functorch::FuncTorchTLSBase> state_ = std::move(at::functorch::functorchTLSAccessor());
+};
+
+// What backward needs of a call.
+struct SavedCall {
+  // The outline holds the backward op's index, how many tensor arguments the op has, a bit for each that is
+  // present, and then the other arguments. Numbers only, as compiled autograd hashes them.
+  enum Outline { kBackwardOp, kTensorCount, kPresent, kFirstNumber };
+
+  SavedCall(int64_t backward_op, at::ArrayRef<IValue> arguments) {
+    const int64_t count = count_tensor_arguments(arguments);
+    int64_t present = 0;
+    tensors.reserve(count);
+    for (int64_t i = 0; i < count; ++i) {
+      if (!is_present(arguments[i])) continue;
+      present |= int64_t{1} << i;
+      tensors.push_back(arguments[i].toTensor());
+    }
+    outline.reserve(kFirstNumber + arguments.size() - count);
+    for (const int64_t field : {backward_op, count, present}) outline.emplace_back(field);
+    outline.insert(outline.end(), arguments.begin() + count, arguments.end());
   }
 
-  bool has_tangent() const {
-    return any_tensor([](const Tensor& t) { return t._fw_grad(/*level=*/0).defined(); });
-  }
-
-  bool needs_graph() const {
-    return at::GradMode::is_enabled() && any_tensor(std::mem_fn(&Tensor::requires_grad));
-  }
-
-  void run_reference() const { find_op(op.schema().name() + "_reference").callBoxed(stack); }
-
-  void run_kernel() const {
-    at::AutoDispatchBelowADInplaceOrView guard;
-    op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
-  }
+  variable_list tensors;  // Those that are present.
+  std::vector<IValue> outline;
+  Tensor result;
+  bool in_place = false;
+  AutogradContext* context = nullptr;
 };
 
 }  // namespace
 
+// Gives a result that the kernel has already computed its place in the graph.
 struct TanhExp : torch::autograd::Function<TanhExp> {
-  // What backward needs besides the tensors: the family, how many tensor arguments the op has, a bit for
-  // each that is present, and then the other arguments. Numbers only, as compiled autograd hashes them.
-  enum Outline { kFamily, kSlots, kPresent, kFirstNumber };
-
-  struct Overwrite {
-    Tensor original;  // x, cloned outside, so that it has the history that a second derivative needs.
-    AutogradContext* context = nullptr;
-  };
-
-  // `tensors` are the arguments that are present.
-  static Tensor forward(AutogradContext* context, at::TensorList tensors, const OpCall* call, Family family,
-                        Overwrite* overwrite) {
-    const at::ArrayRef<IValue> arguments = call->arguments();
-    int64_t slots = 0, present = 0;
-    for (; arguments[slots].isTensor() || arguments[slots].isNone(); ++slots) {
-      present |= int64_t{is_present(arguments[slots])} << slots;
-    }
-    std::vector<IValue> outline;
-    outline.reserve(kFirstNumber + arguments.size() - slots);
-    for (const int64_t field : {int64_t{family}, slots, present}) outline.emplace_back(field);
-    outline.insert(outline.end(), arguments.begin() + slots, arguments.end());
-    context->saved_data["outline"] = c10::ivalue::Tuple::create(std::move(outline));
-
-    variable_list saved = tensors.vec();
-    if (overwrite) saved[0] = overwrite->original;
-    context->save_for_backward(std::move(saved));
-
-    call->run_kernel();
-    if (!overwrite) return torch::jit::pop(call->stack).toTensor();
-    context->mark_dirty({tensors[0]});
-    overwrite->context = context;
-    return tensors[0];
+  static Tensor forward(AutogradContext* context, at::TensorList /*inputs*/, SavedCall* call) {
+    context->saved_data["outline"] = c10::ivalue::Tuple::create(std::move(call->outline));
+    context->save_for_backward(std::move(call->tensors));
+    if (call->in_place) context->mark_dirty({call->result});
+    call->context = context;
+    return std::move(call->result);
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
     const auto& outline = context->saved_data["outline"].toTupleRef().elements();
     variable_list saved = context->get_saved_variables();
-    const int64_t slots = outline[kSlots].toInt(), present = outline[kPresent].toInt();
+    const int64_t count = outline[SavedCall::kTensorCount].toInt();
+    const int64_t present = outline[SavedCall::kPresent].toInt();
     Stack stack;
-    stack.reserve(slots + outline.size());
+    stack.reserve(count + outline.size());
     stack.emplace_back(std::move(grads[0]));
     c10::List<bool> wanted;
-    wanted.reserve(slots);
+    wanted.reserve(count);
     // needs_input_grad counts only the tensors that are present.
-    for (int64_t slot = 0, edge = 0; slot < slots; ++slot) {
-      const bool is_saved = present >> slot & 1;
+    for (int64_t i = 0, edge = 0; i < count; ++i) {
+      const bool is_saved = present >> i & 1;
       wanted.push_back(is_saved && context->needs_input_grad(edge));
       if (is_saved) {
         stack.emplace_back(std::move(saved[edge++]));
@@ -121,12 +131,12 @@ struct TanhExp : torch::autograd::Function<TanhExp> {
         stack.emplace_back();
       }
     }
-    stack.insert(stack.end(), outline.begin() + kFirstNumber, outline.end());
+    stack.insert(stack.end(), outline.begin() + SavedCall::kFirstNumber, outline.end());
     stack.emplace_back(std::move(wanted));
-    backward_op(outline[kFamily].toInt()).callBoxed(stack);
+    backward_ops[outline[SavedCall::kBackwardOp].toInt()](stack);
 
     const at::ArrayRef<IValue> computed = stack.back().toListRef();
-    variable_list gradients(saved.size() + 3);  // One for each of forward's arguments.
+    variable_list gradients(saved.size() + 1);  // One for each of forward's arguments.
     for (size_t i = 0, next = 0; i < saved.size(); ++i) {
       if (context->needs_input_grad(i)) gradients[i] = computed.at(next++).toTensor();
     }
@@ -136,69 +146,94 @@ struct TanhExp : torch::autograd::Function<TanhExp> {
 
 namespace {
 
-// The Function checks x and saves the parameters only after the kernel has run, which is too late.
-void prepare_to_overwrite(const OpCall& call) {
-  const auto first = call.stack.end() - call.arguments().size();
-  const Tensor& x = first->toTensor();
-  torch::autograd::check_inplace(x, /*requires_grad=*/true);
-  for (auto argument = first + 1; argument != call.stack.end(); ++argument) {
-    if (!is_present(*argument)) continue;
-    const Tensor& parameter = argument->toTensor();
-    if (parameter.is_alias_of(x) || parameter.is_inference()) *argument = parameter.clone();
+class AutogradKernel : public c10::OperatorKernel {
+ public:
+  AutogradKernel(const std::string& name, Autograd treatment)
+      : treatment_(treatment),
+        backward_op_(backward_ops.size()),
+        composite_(name + "_composite"),
+        tangent_(name + "_tangent") {
+    backward_ops.emplace_back(name + (treatment == Autograd::kRecordInPlace ? "backward" : "_backward"));
   }
-}
 
-template <Family kOp, bool kInplace = false>
-void forward_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  const OpCall call{op, keys, *stack};
-  if (call.has_tangent()) return call.run_reference();
-  if (!call.needs_graph()) return call.run_kernel();
+  void operator()(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    const auto run_kernel = [&] {
+      at::AutoDispatchBelowADInplaceOrView guard;
+      op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+    };
+    if (treatment_ == Autograd::kIgnore) return run_kernel();
 
-  if (kOp == kBatchNorm) {
-    const bool training = stack->back().toBool();
-    for (const auto statistic : {stack->end() - 6, stack->end() - 5}) {
-      TORCH_CHECK_VALUE(!statistic->toTensor().requires_grad(), "mean and var must not require grad");
-      // Running statistics may be updated before backward, and no version counter would tell.
-      if (!training) *statistic = statistic->toTensor().clone();
+    const size_t count = op.schema().arguments().size();
+    const at::ArrayRef<IValue> arguments = torch::jit::last(*stack, count);
+    const bool forward_mode = any_tensor(arguments, has_tangent);
+    const bool needs_graph =
+        at::GradMode::is_enabled() && any_tensor(arguments, std::mem_fn(&Tensor::requires_grad));
+    if (!forward_mode && !needs_graph) return run_kernel();
+    if (treatment_ == Autograd::kUseComposite || (forward_mode && !tangent_.find()))
+      return composite_(*stack);
+    if (treatment_ == Autograd::kRecordInPlace) return record_in_place(*stack, count, run_kernel);
+
+    SavedCall call(backward_op_, arguments);
+    const Tensor tangent = forward_mode ? tangent_of(arguments) : Tensor();
+    run_kernel();
+    Tensor y = torch::jit::pop(*stack).toTensor();
+    if (needs_graph) {
+      // A Function refuses inputs with tangents. The saved tensors keep theirs, for forward over backward.
+      c10::SmallVector<Tensor, 8> inputs;
+      for (const Tensor& t : call.tensors) inputs.push_back(forward_mode ? primal_of(t) : t);
+      call.result = std::move(y);
+      const HideFuncTransforms hidden;
+      y = TanhExp::apply(at::TensorList(inputs), &call);
     }
-  }
-  if (kInplace) prepare_to_overwrite(call);
-  c10::SmallVector<Tensor, 8> present;
-  for (const IValue& argument : call.arguments()) {
-    if (is_present(argument)) present.push_back(argument.toTensor());
-  }
-  const at::TensorList tensors = present;
-  if (kInplace) {
-    TanhExp::Overwrite overwrite{tensors[0].clone()};
-    TanhExp::apply(tensors, &call, kOp, &overwrite);
-    // The mark has been used, and compiled autograd refuses one left over.
-    overwrite.context->mark_dirty({});
-  } else {
-    Tensor y = TanhExp::apply(tensors, &call, kOp, static_cast<TanhExp::Overwrite*>(nullptr));
+    if (forward_mode) y._set_fw_grad(tangent, /*level=*/0, /*is_inplace_op=*/false);
     stack->emplace_back(std::move(y));
   }
-}
 
-void backward_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  const OpCall call{op, keys, *stack};
-  call.needs_graph() || call.has_tangent() ? call.run_reference() : call.run_kernel();
-}
-
-void constant_kernel(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  OpCall{op, keys, *stack}.run_kernel();
-}
-
-TORCH_LIBRARY_IMPL(tanhexp_cuda, Autograd, library) {
-  using torch::CppFunction;
-  library.impl("tanhexp", CppFunction::makeFromBoxedFunction<forward_kernel<kTanhExp>>());
-  library.impl("tanhexp_", CppFunction::makeFromBoxedFunction<forward_kernel<kTanhExp, true>>());
-  library.impl("glu", CppFunction::makeFromBoxedFunction<forward_kernel<kGlu>>());
-  library.impl("batch_norm", CppFunction::makeFromBoxedFunction<forward_kernel<kBatchNorm>>());
-  library.impl("batch_moments", CppFunction::makeFromBoxedFunction<constant_kernel>());
-  for (const std::string name : kFamilyNames) {
-    library.impl((name + "_backward").c_str(), CppFunction::makeFromBoxedFunction<backward_kernel>());
+ private:
+  Tensor tangent_of(at::ArrayRef<IValue> arguments) {
+    c10::List<std::optional<Tensor>> tangents;
+    Stack stack{tangents};
+    stack.insert(stack.end(), arguments.begin(), arguments.end());
+    for (int64_t i = 0; i < count_tensor_arguments(arguments); ++i) {
+      const bool is_dual = is_present(arguments[i]) && has_tangent(arguments[i].toTensor());
+      tangents.push_back(is_dual ? std::optional(arguments[i].toTensor()._fw_grad(0)) : std::nullopt);
+      if (is_dual) stack[1 + i] = primal_of(arguments[i].toTensor());
+    }
+    tangent_(stack);
+    return stack[0].toTensor();
   }
-}
+
+  template <class RunKernel>
+  void record_in_place(Stack& stack, size_t count, const RunKernel& run_kernel) const {
+    // The Function would check x, and save the parameters, only after the kernel has overwritten them.
+    const auto first = stack.end() - count;
+    const Tensor x = first->toTensor();
+    torch::autograd::check_inplace(x, /*requires_grad=*/true);
+    for (auto argument = first + 1; argument != stack.end(); ++argument) {
+      if (!is_present(*argument)) continue;
+      const Tensor& parameter = argument->toTensor();
+      if (parameter.is_alias_of(x) || parameter.is_inference()) *argument = parameter.clone();
+    }
+    SavedCall call(backward_op_, torch::jit::last(stack, count));
+    const variable_list inputs = call.tensors;
+    call.tensors[0] = x.clone();  // With the history that a second derivative needs.
+    call.result = x;
+    call.in_place = true;
+    run_kernel();
+    TanhExp::apply(at::TensorList(inputs), &call);
+    // The mark has been used, and compiled autograd refuses one left over.
+    call.context->mark_dirty({});
+  }
+
+  Autograd treatment_;
+  int64_t backward_op_;
+  LazyOp composite_, tangent_;
+};
 
 }  // namespace
+
+torch::CppFunction autograd_kernel(const std::string& name, Autograd treatment) {
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(name, treatment));
+}
+
 }  // namespace tanhexp

@@ -13,6 +13,7 @@
 
 namespace tanhexp {
 
+// ops/list.h asserts that every pass fits these.
 constexpr int kMaxInputs = 3;
 constexpr int kMaxOutputs = 2;
 constexpr int kMaxSums = 4;
@@ -22,12 +23,20 @@ constexpr int64_t kMaxTerms = 256;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Any tensor, in memory order, is `outer` rows of `channels * inner` contiguous elements.
+// One channel of one sample.
+struct Channel {
+  int64_t sample, index;
+};
+
+// Any tensor, in memory order, is `samples * outer` evenly spaced rows of `channels * inner` contiguous
+// elements. Each sample's `outer` rows have values and sums of their own. Where a channel's sums span the
+// whole batch, the batch is part of `outer` and there is one sample.
 struct Geometry {
-  int64_t outer, channels, inner;
+  int64_t outer, channels, inner, samples = 1;
 
   constexpr int64_t width() const { return channels * inner; }
   constexpr int64_t per_channel() const { return outer * inner; }
+  constexpr int64_t elements() const { return samples * outer * width(); }
 };
 
 // A full-size tensor. An output that nobody asked for has no data.
@@ -43,28 +52,20 @@ struct ChannelValue {
   double number;
 
   template <class Real>
-  TANHEXP_INLINE Real at(int64_t channel) const {
-    return data ? static_cast<const Real*>(data)[channel * step] : static_cast<Real>(number);
+  TANHEXP_INLINE Real at(int64_t index) const {
+    return data ? static_cast<const Real*>(data)[index * step] : static_cast<Real>(number);
   }
 };
 
 enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64 };
-enum class Stage { kForward, kBackward, kLearningBackward, kNormDxFromGrad, kNormDxFromDz, kMoments };
-enum class Fusion { kNone, kBias, kGate, kNorm, kNormResidual };
 
-// One pass over memory. passes.h says what each stage reads, writes and sums.
+// The memory that one pass runs over.
 struct Problem {
-  Stage stage;
-  Fusion fusion;
   DType dtype;
   Geometry geometry;
   Operand inputs[kMaxInputs];
   Operand outputs[kMaxOutputs];
-  void* totals[kMaxSums];  // One value per channel, in the arithmetic type. Null if unwanted.
-  ChannelValue alpha, a, bias, weight, mean, var, dbias, dweight;
-  double eps, momentum;
-  void* running_mean;
-  void* running_var;
+  void* totals[kMaxSums];  // Each is `samples` rows of `channels`, in the arithmetic type. Null if unwanted.
 };
 
 }  // namespace tanhexp

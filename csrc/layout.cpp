@@ -7,15 +7,15 @@
 namespace tanhexp {
 namespace {
 
-// The dimensions that have more than one element, outermost in memory first.
+// The dimensions that have more than one element, outermost in memory first. Samples always come first.
 class MemoryOrder {
  public:
-  explicit MemoryOrder(const Tensor& leader) : sizes_(leader.sizes()) {
+  MemoryOrder(const Tensor& leader, bool has_samples) : sizes_(leader.sizes()) {
     const at::IntArrayRef strides = leader.strides();
     for (int64_t dim = 0; dim < leader.dim(); ++dim) {
       if (sizes_[dim] > 1) dims_.push_back(dim);
     }
-    std::sort(dims_.begin(), dims_.end(), [&](int64_t left, int64_t right) {
+    std::sort(dims_.begin() + has_samples, dims_.end(), [&](int64_t left, int64_t right) {
       return strides[left] != strides[right] ? strides[left] > strides[right] : left < right;
     });
   }
@@ -74,34 +74,35 @@ DType dtype_of(const Tensor& t) {
   }
 }
 
-void run_on(at::Device device, const Problem& problem) {
+void run_on(at::Device device, const AnyPass& pass, const Problem& problem) {
 #ifdef TANHEXP_WITH_CUDA
-  if (device.is_cuda()) return run_on_cuda(problem, device);
+  if (device.is_cuda()) return run_on_cuda(pass, problem, device);
 #endif
-  run_on_cpu(problem);
+  run_on_cpu(pass, problem);
 }
 
 }  // namespace
 
-void run_pass(Problem problem, std::optional<int64_t> channel_dim, at::TensorList inputs,
-              at::TensorList outputs) {
+void run_pass(const AnyPass& pass, Axes axes, at::TensorList inputs, at::TensorList outputs,
+              const Totals& totals) {
   const Tensor& x = inputs.front();
   if (x.numel() == 0) return;
   const auto written = std::find_if(outputs.begin(), outputs.end(), std::mem_fn(&Tensor::defined));
-  const MemoryOrder order(written == outputs.end() ? x : *written);
+  const int64_t samples = axes.per_sample ? x.size(0) : 1;
+  const MemoryOrder order(written == outputs.end() ? x : *written, samples > 1);
 
-  const int64_t channels = channel_dim ? x.size(*channel_dim) : 1;
-  size_t split = 0;
+  const int64_t channels = axes.channel_dim ? x.size(*axes.channel_dim) : 1;
+  size_t split = samples > 1;  // A row never spans two samples.
   if (channels > 1) {
-    split = order.position(at::maybe_wrap_dim(*channel_dim, x.dim()));
+    split = order.position(at::maybe_wrap_dim(*axes.channel_dim, x.dim()));
   } else {
     for (const at::TensorList tensors : {inputs, outputs}) {
       for (const Tensor& t : tensors) split = std::max(split, t.defined() ? order.natural_split(t) : 0);
     }
   }
   const int64_t width = order.elements(split, order.rank());
-  problem.geometry = {order.elements(0, split), channels, width / channels};
-  problem.dtype = dtype_of(x);
+  Problem problem{dtype_of(x), {order.elements(0, split) / samples, channels, width / channels, samples}};
+  std::copy(totals.begin(), totals.end(), problem.totals);
 
   Tensor input_copies[kMaxInputs], output_copies[kMaxOutputs];
   for (size_t k = 0; k < inputs.size(); ++k) {
@@ -116,7 +117,7 @@ void run_pass(Problem problem, std::optional<int64_t> channel_dim, at::TensorLis
     if (!pitch) output_copies[k] = order.empty_dense(x);
     problem.outputs[k] = {(pitch ? outputs[k] : output_copies[k]).mutable_data_ptr(), pitch.value_or(width)};
   }
-  run_on(x.device(), problem);
+  run_on(x.device(), pass, problem);
   for (size_t k = 0; k < outputs.size(); ++k) {
     if (output_copies[k].defined()) outputs[k].copy_(output_copies[k]);
   }

@@ -1,20 +1,32 @@
-// Sees tensors of any strides as a Geometry, and runs a Problem over them.
+// Sees tensors of any strides as a Geometry, and runs a pass over them.
 #pragma once
 
-#include <c10/util/ArrayRef.h>
+#include <ATen/core/Tensor.h>
 
-#include "arguments.h"
-#include "geometry.h"
+#include <array>
+#include <optional>
+
+#include "ops/list.h"
 
 namespace tanhexp {
 
-// Fills in the problem's dtype, geometry and operands, and runs it on the tensors' device. The tensors
-// share one shape and dtype; an undefined output is not written. Only a tensor that is neither dense
-// nor evenly spaced rows, in the dimension order of the first output, goes through a copy.
-void run_pass(Problem problem, std::optional<int64_t> channel_dim, at::TensorList inputs,
-              at::TensorList outputs);
+using at::Tensor;
 
-void run_on_cpu(const Problem& problem);
-void run_on_cuda(const Problem& problem, at::Device device);
+// Which dimensions a pass's values and sums vary along.
+struct Axes {
+  std::optional<int64_t> channel_dim;
+  bool per_sample = false;  // The samples are dimension 0.
+};
+
+using Totals = std::array<void*, kMaxSums>;
+
+// Runs a pass on the tensors' device. The tensors share one shape and dtype; an undefined output is not
+// written. Only a tensor that is neither dense nor evenly spaced rows, in the dimension order of the first
+// output, goes through a copy.
+void run_pass(const AnyPass& pass, Axes axes, at::TensorList inputs, at::TensorList outputs,
+              const Totals& totals = {});
+
+void run_on_cpu(const AnyPass& pass, const Problem& problem);
+void run_on_cuda(const AnyPass& pass, const Problem& problem, at::Device device);
 
 }  // namespace tanhexp

@@ -70,6 +70,18 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def with_values(jagged: Any, values: Tensor) -> Tensor:
+    """A jagged tensor with the same structure, and these values."""
+    return torch.nested.nested_tensor_from_jagged(
+        values,
+        jagged.offsets(),
+        jagged.lengths(),
+        jagged._ragged_idx,
+        jagged._maybe_min_seqlen,
+        jagged._maybe_max_seqlen,
+    )
+
+
 def version_of(tensor: Tensor) -> int:
     return tensor._version
 

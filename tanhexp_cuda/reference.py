@@ -1,17 +1,20 @@
-"""The same functions in overflow-safe PyTorch ops, for whatever must see through the kernels.
+"""The formula in plain PyTorch ops, for wherever the kernels cannot run or something must see through them.
 
-Autograd may differentiate any function here, to any order. The clamps are what keeps that free of
-NaN: their derivative is a mask, which drops an `inf * 0` where a product would keep it.
+The names p, u, t and s, and D(n) for the n-th derivative in x, are those of `csrc/formula.h`.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-Coefficient = Tensor | float
-Gradients = tuple[Tensor | None, ...]
+from ._channels import Coefficient, along, summed_for, widened
+from ._torch_compat import is_exporting
+
+Gradients = dict[str, Tensor]
 
 # exp() is exactly 0 at the lower bound, and still finite at the upper.
 _EXPONENT_BOUNDS = {torch.float32: (-110.0, 88.7), torch.float64: (-750.0, 709.7)}
@@ -19,233 +22,222 @@ _EXPONENT_BOUNDS = {torch.float32: (-110.0, 88.7), torch.float64: (-750.0, 709.7
 _SATURATION = 24.0
 
 
-def tanhexp(x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, dim: int) -> Tensor:
-    return _cast(_value(_biased(x, bias, dim), alpha, a, dim, x.dtype), x)
+class Term(NamedTuple):
+    """`D(order)(z) * up`, with any per-channel alpha and a along `dim`. Every op ends in one."""
+
+    z: Tensor
+    alpha: Coefficient
+    a: Coefficient
+    dim: int
+    up: Tensor | None = None
+    order: int = 0
 
 
-def in_place(
-    function: Callable[..., Tensor],
-    x: Tensor,
-    alpha: Coefficient,
-    a: Coefficient,
-    bias: Tensor | None,
-    dim: int,
-) -> Tensor:
-    """Overwrites x with the result of `function`, which takes the arguments of `tanhexp`."""
-    # Backward needs the inputs as they were, and a parameter may be a view of x.
-    copies = [value.clone() if isinstance(value, Tensor) else value for value in (x, alpha, a, bias)]
-    return x.copy_(function(*copies, dim))
+class Careful:
+    """As accurate as the kernels, and autograd may differentiate it to any order. The others derive from it.
+
+    Results are in z's dtype or wider.
+    """
+
+    differentiable = True
+
+    def value(self, term: Term) -> Tensor:
+        return derivative(term) if term.order else _times(_careful_value(term), term.up)
+
+    def gradients(self, term: Term, grad: Tensor, wanted: Collection[str]) -> Gradients:
+        """Those of "z", "up", "alpha" and "a" that are wanted."""
+        gradients = {}
+        if "z" in wanted:
+            gradients["z"] = self.value(term._replace(up=self.product(grad, term.up), order=term.order + 1))
+        if "up" in wanted:
+            gradients["up"] = self.value(term._replace(up=grad))
+        names = [name for name in ("alpha", "a") if name in wanted]
+        return gradients | (self.coefficient_gradients(term, grad, names) if names else {})
+
+    def product(self, grad: Tensor, up: Tensor | None) -> Tensor:
+        return grad if up is None else widened(grad) * up
+
+    def coefficient_gradients(self, term: Term, grad: Tensor, names: Sequence[str]) -> Gradients:
+        terms = {name: derivative(term, int(name == "alpha"), int(name == "a"), [grad]) for name in names}
+        return {name: summed_for(getattr(term, name), terms[name], term.dim) for name in names}
 
 
-def glu(gate: Tensor, alpha: Coefficient, a: Coefficient, up: Tensor | None) -> Tensor:
-    if up is None:
-        gate, up = gate.chunk(2, -1)
-    return _cast(_value(widened(gate), alpha, a, -1, gate.dtype) * up, gate)
+class Clamped(Careful):
+    """The formula as one would type it, with a cap on the exponent: for exports, and for Inductor to fuse."""
+
+    def value(self, term: Term) -> Tensor:
+        z, alpha, a = _broadcast(term)
+        # The cap is where tanh has saturated, which keeps derivatives of every order finite.
+        if isinstance(a, Tensor):
+            exponent = _scaled(z, alpha).clamp(max=(_SATURATION - 2 * a.detach().clamp(max=0)).log())
+        else:
+            exponent = _scaled(z, alpha).clamp(max=math.log(_SATURATION - 2 * min(a, 0)))
+        t = _shifted(exponent.exp(), a).tanh()
+        y = z * t
+        if torch.is_grad_enabled() and not is_exporting() and not torch.jit.is_tracing():
+            y = _passing_bad_gradients(y, t, alpha)
+        return _times(y, term.up)
 
 
-def batch_norm(
-    x: Tensor,
-    alpha: Coefficient,
-    a: Coefficient,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    eps: float,
-    training: bool,
-    momentum: float,
-) -> Tensor:
-    z = _normalized(x, weight, bias, running_mean, running_var, eps, training, momentum)
-    return _cast(_value(z if residual is None else z + residual, alpha, a, 1, x.dtype), x)
+class Lean(Careful):
+    """A value and first derivatives in few ops, most of them in place, which autograd must not record."""
+
+    differentiable = False
+
+    def __init__(self, t: Tensor | None = None) -> None:
+        self.t = t  # `value` leaves it here, and `gradients` computes it again only if it is gone.
+
+    def value(self, term: Term) -> Tensor:
+        z, alpha, a = _broadcast(term)
+        self.t = _shifted(_scaled(z, alpha).exp(), a).tanh_()
+        return _times(self._product_or_limit(z, self.t, a), term.up)
+
+    def gradients(self, term: Term, grad: Tensor, wanted: Collection[str]) -> Gradients:
+        z, alpha, a = _broadcast(term)
+        p = _scaled(z, alpha).clamp(*_EXPONENT_BOUNDS[z.dtype])
+        u = p.exp()
+        argument = _shifted(u, a)
+        t = argument.tanh() if self.t is None else self.t
+        # s is 4 * e * (1 - e) with e = sigmoid(-2|u + a|), since 1 - t*t cancels near saturation.
+        e = (argument * -2 if _is_never_negative(a) else argument.abs().mul_(-2)).sigmoid_()
+        quarter_s = e.addcmul_(e, e, value=-1)
+        quarter_us = u.mul_(quarter_s)
+        incoming = self.product(grad, term.up)
+        gradients = {}
+        for name, factor in (("alpha", quarter_us), ("a", quarter_s)):
+            if name in wanted:
+                terms = (z * factor) * incoming
+                terms = terms.mul_(z) if name == "alpha" else terms
+                gradients[name] = summed_for(getattr(term, name), terms, term.dim) * 4
+        if "z" in wanted:
+            gradients["z"] = torch.addcmul(t, p, quarter_us, value=4, out=p) * incoming
+        if "up" in wanted:
+            gradients["up"] = self._product_or_limit(z, t, a) * grad
+        return gradients
+
+    @staticmethod
+    def _product_or_limit(z: Tensor, t: Tensor, a: Coefficient) -> Tensor:
+        """z*t, but 0 at z = -inf, where t is 0. On a CPU this op is several times as fast as `where`."""
+        y, magnitude = z * t, t if _is_never_negative(a) else t.abs()
+        return torch.ops.aten.threshold_backward.grad_input(y, magnitude, 0, grad_input=y)
 
 
-def _normalized(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    eps: float,
-    training: bool,
-    momentum: float,
-) -> Tensor:
-    """`F.batch_norm` in the arithmetic type, for parameters and statistics of any dtype."""
-    x = widened(x)
-    # Spelled out: F.batch_norm sums serially, drops x's strides, and has wrong higher derivatives.
-    if 0 in x.shape:
-        return _affine(x, weight, bias)
-    mean, var = batch_moments(x) if training else (running_mean, running_var)
-    assert mean is not None and var is not None
-    if training:
-        update_statistics(x, mean, var, running_mean, running_var, momentum)
-    return _affine(_standardized(x, mean, var, eps)[0], weight, bias)
+def derivative(term: Term, in_alpha: int = 0, in_a: int = 0, factors: Sequence[Tensor] = ()) -> Tensor:
+    """The term's derivative of any orders in alpha and a, for each element, times `factors`.
 
+    The i-th derivative of f in alpha is x^(i+1) times the i-th of t in p. Leibniz's rule gives its
+    derivatives in x. Each x is paired with an alpha where possible, as their product p is bounded.
+    """
+    z, alpha, a = _broadcast(term)
+    p, u, argument = _bounded(z, alpha, a)
+    saturated = argument.abs() == _SATURATION
+    t = _tanh(argument)
+    # The first form cancels near saturation, and the slope of the second near 0.
+    s = torch.where(
+        argument.abs() < 1, 1 - t * t, 4 * torch.sigmoid(2 * argument) * torch.sigmoid(-2 * argument)
+    )
+    s = torch.where(saturated, 0.0, s)
+    u = torch.where(saturated, 0.0, u)
 
-def update_statistics(
-    x: Tensor,
-    mean: Tensor,
-    var: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    momentum: float,
-) -> None:
-    """Moves the running statistics toward `mean` and `var`, which are `batch_moments(x)`."""
-    if running_mean is None or running_var is None or 0 in x.shape:
-        return
-    # F.batch_norm does the writing, each time from two rows that have the wanted moment exactly.
-    # Any other op would bump the version counters, and an earlier native call's backward would refuse.
-    count = x.numel() // x.shape[1]
-    mean, spread = mean.detach(), (var.detach() * (count / (2 * count - 2))).sqrt()
-    new_mean, new_var = _cast(running_mean, mean), _cast(running_var, mean)
-    F.batch_norm(torch.stack((mean, mean)), new_mean, new_var.clone(), training=True, momentum=momentum)
-    F.batch_norm(torch.stack((-spread, spread)), new_mean.clone(), new_var, training=True, momentum=momentum)
-    for running, updated in ((running_mean, new_mean), (running_var, new_var)):
-        if running.dtype != mean.dtype:
-            running.copy_(updated)
+    def of_t(in_p: int) -> Tensor:
+        if in_p == 0:
+            return s * _polynomial(_tanh_derivative_over_s(in_a), t) if in_a else t
+        inner = [_polynomial(_tanh_derivative_over_s(in_a + k), t) for k in range(1, in_p + 1)]
+        total = _polynomial([_partitions(in_p, k) * factor for k, factor in enumerate(inner, 1)], u)
+        # The mask stops autograd from multiplying the 0 of either tail by an overflowed gradient.
+        return torch.where((u == 0) & (s == s), 0.0, u * s * total)
 
-
-def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    var, mean = torch.var_mean(widened(x), _other_dims(x, 1), correction=0)
-    return mean, var
-
-
-def tanhexp_backward(
-    grad: Tensor, x: Tensor, alpha: Coefficient, a: Coefficient, bias: Tensor | None, dim: int
-) -> Gradients:
-    dz, dalpha, da = _chain_rule(grad, _biased(x, bias, dim), alpha, a, dim)
-    return dz, dalpha, da, _summed_for(bias, dz, dim)
-
-
-def glu_backward(
-    grad: Tensor, gate: Tensor, alpha: Coefficient, a: Coefficient, up: Tensor | None
-) -> Gradients:
-    z, factor = gate.chunk(2, -1) if up is None else (gate, up)
-    z = widened(z)
-    dz, dalpha, da = _chain_rule(grad, z, alpha, a, -1, factor)
-    dup = _value(z, alpha, a, -1, gate.dtype) * grad
-    return (torch.cat((dz, dup), -1), dalpha, da, None) if up is None else (dz, dalpha, da, dup)
-
-
-def batch_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    alpha: Coefficient,
-    a: Coefficient,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    mean: Tensor,
-    var: Tensor,
-    eps: float,
-    training: bool,
-) -> Gradients:
-    x = widened(x)  # Once, so that the parts of a second derivative cancel before they are rounded.
-    if training:  # Again, so that higher derivatives see how they depend on x.
-        mean, var = batch_moments(x)
-    standardized, inverse_deviation = _standardized(x, mean, var, eps)
-    z = _affine(standardized, weight, bias)
-    dz, dalpha, da = _chain_rule(grad, z if residual is None else z + residual, alpha, a, 1)
-    dx = dz
-    if training:
-        dims = _other_dims(x, 1)
-        dx = dz - dz.mean(dims, keepdim=True) - standardized * (dz * standardized).mean(dims, keepdim=True)
-    dweight = _summed_for(weight, dz * standardized, 1)
-    dx = _affine(dx * inverse_deviation, weight, None)
-    return dx, dalpha, da, dweight, _summed_for(bias, dz, 1), dz, None, None
-
-
-def _standardized(x: Tensor, mean: Tensor, var: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """x with mean 0 and deviation 1 in each channel, and the factor that scaled it."""
-    inverse_deviation = torch.rsqrt(_along(var, x, 1) + eps)
-    return (x - _along(mean, x, 1)) * inverse_deviation, inverse_deviation
-
-
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    return _biased(x if weight is None else x * _along(weight, x, 1), bias, 1)
-
-
-def _terms(x: Tensor, alpha: Coefficient, a: Coefficient, dim: int) -> tuple[Tensor, Tensor, Tensor]:
-    """alpha*x, u = exp(alpha*x) and u + a, each held within the range where it still matters."""
-    if isinstance(alpha, Tensor):
-        x = x * _along(alpha, x, dim)
-    elif alpha != 1:
-        x = x * alpha
-    exponent = x.clamp(*_EXPONENT_BOUNDS[x.dtype])
-    u = exponent.exp()
-    argument = u + (_along(a, x, dim) if isinstance(a, Tensor) else a)
-    return exponent, u, argument.clamp(-_SATURATION, _SATURATION)
-
-
-def _value(x: Tensor, alpha: Coefficient, a: Coefficient, dim: int, result_dtype: torch.dtype) -> Tensor:
-    argument = _terms(x, alpha, a, dim)[2]
-    t = argument.tanh()
-    if result_dtype == x.dtype:
-        # Autograd takes tanh's slope as 1 - t*t, which near saturation is only good enough for the halves.
-        magnitude = argument.abs()
-        # Two nodes, since the gradient of 2 * sigmoid would overflow at the largest x.
-        outer = 1 - (torch.sigmoid(-2 * magnitude) + torch.sigmoid(-2 * magnitude))
-        t = torch.where(magnitude < 1, t, argument.sign() * outer)
-    y = torch.where((t == 0) & (x.abs() == torch.inf), 0.0, x) * t
-    for parameter in (alpha, a):
-        if isinstance(parameter, Tensor):
-            # Adds 0, but lets a NaN or infinite gradient reach the parameter past the clamps' masks.
-            # Inductor on torch 2.11 would fold a literal 0 away.
-            values = _along(parameter, x, dim)
-            y = y + t.detach() * (values * (values - values).detach())
+    order, power = term.order, in_alpha + 1
+    steps = reversed(range(min(order, power) + 1))
+    weighted = [_scaled(of_t(in_alpha + order - k), math.comb(order, k) * math.perm(power, k)) for k in steps]
+    y = _polynomial(weighted, p)
+    # The factors come after the first x, and may keep its higher powers in range.
+    unpaired = [z] * (power - order) + [alpha] * (order - power)
+    for factor in (*unpaired[:1], term.up, *factors, *unpaired[1:]):
+        y = y if factor is None else _scaled(y, factor)
+    assert isinstance(y, Tensor)
     return y
 
 
-def _chain_rule(
-    grad: Tensor, x: Tensor, alpha: Coefficient, a: Coefficient, dim: int, factor: Coefficient = 1.0
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The gradients of `f(x) * factor` for x, alpha and a."""
-    exponent, u, argument = _terms(x, alpha, a, dim)
-    saturated = argument.abs() == _SATURATION
-    s = torch.where(saturated, 0.0, 4 * torch.sigmoid(2 * argument) * torch.sigmoid(-2 * argument))
-    us = torch.where(saturated | ((u == 0) & (s == s)), 0.0, u * s)
-    dx = (argument.tanh() + exponent * us) * factor * grad
-    dalpha = _summed_for(alpha, x * us * factor * grad * x, dim) if isinstance(alpha, Tensor) else None
-    da = _summed_for(a, x * s * factor * grad, dim) if isinstance(a, Tensor) else None
-    return dx, dalpha, da
+@cache
+def _tanh_derivative_over_s(order: int) -> tuple[int, ...]:
+    """As a polynomial in t, lowest power first. If one is s*P, the next is s*((1 - t*t)*P' - 2*t*P)."""
+    if order == 1:
+        return (1,)
+    previous = (0, *_tanh_derivative_over_s(order - 1), 0, 0)
+    return tuple((k + 1) * (previous[k + 2] - previous[k]) for k in range(order))
 
 
-def widened(x: Tensor) -> Tensor:
-    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+@cache
+def _partitions(items: int, parts: int) -> int:
+    """Stirling's numbers of the second kind, which are the chain rule's coefficients through exp."""
+    if parts in (1, items):
+        return 1
+    return parts * _partitions(items - 1, parts) + _partitions(items - 1, parts - 1)
 
 
-def _cast(values: Tensor, x: Tensor) -> Tensor:
-    """`values.to(x.dtype)`, which would leave two nodes in an exported graph even when it does nothing."""
-    return values if values.dtype == x.dtype else values.to(x.dtype)
+def _polynomial(coefficients: Sequence[Coefficient], x: Tensor) -> Coefficient:
+    """Lowest power first."""
+    total = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = _shifted(_scaled(x, total), coefficient)
+    return total
 
 
-def _biased(x: Tensor, bias: Tensor | None, dim: int) -> Tensor:
-    x = widened(x)
-    return x if bias is None else x + _along(bias, x, dim)
+def _careful_value(term: Term) -> Tensor:
+    z, alpha, a = _broadcast(term)
+    t = _tanh(_bounded(z, alpha, a)[2])
+    y = torch.where((t == 0) & (z.abs() == torch.inf), 0.0, z) * t
+    return _passing_bad_gradients(_passing_bad_gradients(y, t, alpha), t, a)
 
 
-def _along(values: Tensor, x: Tensor, dim: int) -> Tensor:
-    """One value, or one per channel, in x's dtype and shaped to broadcast along `dim`."""
-    shape = [-1] + [1] * (x.dim() - 1 - dim % x.dim()) if x.dim() else []
-    values = _cast(values, x).reshape(shape)
-    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    # On torch 2.11 a DTensor cannot expand a sharded dimension of size 1.
-    if type(values) is Tensor and values.requires_grad and 1 < len(shape) < x.dim() and not recorded:
-        # Autograd then sums over the batch and over the plane apart, as _summed_for does.
-        return values.expand(x.shape[-len(shape) :])
-    return values
+def _bounded(z: Tensor, alpha: Coefficient, a: Coefficient) -> tuple[Tensor, Tensor, Tensor]:
+    """p, u and u + a, each held within the range where it still matters.
+
+    A clamp's derivative is a mask, which drops an `inf * 0` where a product would keep it.
+    """
+    p = _scaled(z, alpha).clamp(*_EXPONENT_BOUNDS[z.dtype])
+    u = p.exp()
+    return p, u, _shifted(u, a).clamp(-_SATURATION, _SATURATION)
 
 
-def _other_dims(x: Tensor, dim: int) -> list[int]:
-    return [other for other in range(x.dim()) if other != dim % x.dim()]
+def _tanh(argument: Tensor) -> Tensor:
+    """Autograd takes the slope of torch's tanh as 1 - t*t, which cancels near saturation."""
+    magnitude = argument.abs()
+    # Two nodes, since the gradient of 2 * sigmoid would overflow at the largest x.
+    outer = 1 - (torch.sigmoid(-2 * magnitude) + torch.sigmoid(-2 * magnitude))
+    return torch.where(magnitude < 1, argument.tanh(), argument.sign() * outer)
 
 
-def _summed_for(parameter: Tensor | None, terms: Tensor, dim: int) -> Tensor | None:
-    if parameter is None:
-        return None
-    if parameter.numel() == 1:
-        return terms.sum().reshape(parameter.shape)
-    # One dimension is summed pairwise; several at once are summed serially, which drifts.
-    for other in reversed(_other_dims(terms, dim)):
-        terms = terms.sum(other)
-    return terms
+def _passing_bad_gradients(y: Tensor, t: Tensor, parameter: Coefficient) -> Tensor:
+    """Adds 0, but lets a NaN or infinite gradient reach the parameter past a clamp, for GradScaler to see."""
+    if not isinstance(parameter, Tensor):
+        return y
+    # Inductor on torch 2.11 would fold a literal 0 away.
+    return y + t.detach() * (parameter * (parameter - parameter).detach())
+
+
+def _broadcast(term: Term) -> tuple[Tensor, Coefficient, Coefficient]:
+    """z in the arithmetic type, with alpha and a shaped to match."""
+    z = widened(term.z)
+    alpha = along(term.alpha, z, term.dim) if isinstance(term.alpha, Tensor) else term.alpha
+    return z, alpha, along(term.a, z, term.dim) if isinstance(term.a, Tensor) else term.a
+
+
+def _scaled(x: Tensor, factor: Coefficient) -> Tensor:
+    return x * factor if isinstance(factor, Tensor) or factor != 1 else x
+
+
+def _shifted(x: Tensor, offset: Coefficient) -> Tensor:
+    return x + offset if isinstance(offset, Tensor) or offset != 0 else x
+
+
+def _times(y: Tensor, up: Tensor | None) -> Tensor:
+    return y if up is None else y * up
+
+
+def _is_never_negative(a: Coefficient) -> bool:
+    return not isinstance(a, Tensor) and a >= 0
+
+
+CAREFUL, CLAMPED = Careful(), Clamped()

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import oracle
 import torch
-from forms import ACTIVATIONS, along
+from forms import ACTIVATIONS, along, groups_for
 
 # For inputs of order 1, by the type that the arithmetic is done in.
 ARITHMETIC_ERROR = {torch.float32: 1e-5, torch.float64: 1e-13}
@@ -83,6 +83,9 @@ def _exact_with_terms(form, tensors, grad):
 def _normalisation(form, arguments):
     """The normalised input, and the factor by which normalising magnifies rounding errors."""
     x = arguments["x"].detach().double()
+    if "group" in form.op:
+        gain = (oracle.group_moments(x, groups_for(x))[1] + 1e-5).rsqrt().clamp(min=1)
+        return oracle.group_norm(x, groups_for(x), 1, 0), gain
     if "eval" in form.op:
         mean, variance = arguments["running_mean"].double(), arguments["running_var"].double()
         return oracle.batch_norm(x, mean, variance, 1, 0, training=False), 1.0

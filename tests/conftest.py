@@ -5,8 +5,8 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import tanhexp_cuda
-from tanhexp_cuda import functional
 from tanhexp_cuda._native import loader
+from tanhexp_cuda._ops import routing
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -67,7 +67,7 @@ def without_kernels(device, monkeypatch):
 @pytest.fixture
 def compiled_as_large(monkeypatch):
     """Under torch.compile, cheap test tensors take the path of large ones."""
-    monkeypatch.setattr(functional, "_SMALL_UNDER_COMPILE", 0)
+    monkeypatch.setattr(routing, "SMALL_UNDER_COMPILE", 0)
 
 
 @pytest.fixture(params=["kernels", "reference"])

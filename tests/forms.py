@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import tanhexp_cuda
+from tanhexp_cuda.functional import group_norm_tanhexp
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FIXED = {"alpha": 0.75, "a": 0.125}
@@ -28,6 +29,8 @@ OPERANDS = {
     "norm_residual": ("x", "residual", "weight", "bias"),
     "norm_eval": ("x", "weight", "bias", *STATISTICS),
     "norm_eval_residual": ("x", "residual", "weight", "bias", *STATISTICS),
+    "group_norm": ("x", "weight", "bias"),
+    "group_norm_residual": ("x", "residual", "weight", "bias"),
 }
 ACTIVATIONS = ("x", "up", "residual")
 RANGES = {
@@ -47,6 +50,13 @@ def along(value, dim, x):
     if x.dim() == 0:
         return value.reshape(())
     return value.reshape([-1] + [1] * (x.dim() - 1 - dim % x.dim()))
+
+
+def groups_for(x):
+    """Across the tests' shapes this gives one group, several, and one for each channel."""
+    if isinstance(x, torch.fx.Proxy):
+        return 3  # The traced tests have 6 channels.
+    return next(groups for groups in (3, 2, 1) if x.shape[1] % groups == 0)
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,8 @@ class Form:
             return tanhexp_cuda.tanhexp(x.clone(), dim=self.dim, inplace=True, **arguments)
         if "glu" in self.op:
             return tanhexp_cuda.tanhexp_glu(x, **arguments)
+        if "group" in self.op:
+            return group_norm_tanhexp(x, groups_for(x), **arguments)
         if "norm" in self.op:
             mean = arguments.pop("running_mean", None)
             variance = arguments.pop("running_var", None)
@@ -102,14 +114,16 @@ class Form:
             return tanhexp_cuda.batch_norm_tanhexp(x, mean, variance, training=training, **arguments)
         return tanhexp_cuda.tanhexp(x, dim=self.dim, **arguments)
 
-    def formula(self, *tensors, activation=oracle.typed, batch_norm=F.batch_norm):
+    def formula(self, *tensors, activation=oracle.typed, norms=F):
         arguments = self.arguments(tensors)
         x, up = arguments["x"], arguments.get("up")
         if self.op == "glu_packed":
             half = x.shape[-1] // 2
             x, up = x[..., :half], x[..., half:]
-        if "norm" in self.op:
-            x = batch_norm(
+        if "group" in self.op:
+            x = norms.group_norm(x, groups_for(x), arguments["weight"], arguments["bias"])
+        elif "norm" in self.op:
+            x = norms.batch_norm(
                 x,
                 arguments.get("running_mean"),
                 arguments.get("running_var"),
@@ -127,7 +141,7 @@ class Form:
 
     def exact(self, *tensors, activation=oracle.capped):
         doubles = (tensor.double() for tensor in tensors)
-        return self.formula(*doubles, activation=activation, batch_norm=oracle.batch_norm)
+        return self.formula(*doubles, activation=activation, norms=oracle)
 
 
 FORMS = [

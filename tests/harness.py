@@ -86,12 +86,14 @@ def kernels_run():
 
 def kernels_of(*forms):
     """The ops that a forward and backward pass through these forms calls, and no reference."""
-    names = {"glu" if "glu" in f.op else "batch_norm" if "norm" in f.op else "tanhexp" for f in forms}
+    ops = {"glu": "glu", "group": "group_norm", "norm": "batch_norm", "": "tanhexp"}
+    names = {next(name for word, name in ops.items() if word in form.op) for form in forms}
     return names | {f"{name}_backward" for name in names}
 
 
 def assert_on_kernels(names, *forms):
-    assert {name.removesuffix("_") for name in names} - {"batch_moments", "snapshot"} == kernels_of(*forms)
+    helpers = {"batch_moments", "group_moments", "batch_norm_input_gradient", "snapshot"}
+    assert {name.removesuffix("_") for name in names} - helpers == kernels_of(*forms)
 
 
 class Layer(nn.Module):
@@ -111,7 +113,9 @@ class Layer(nn.Module):
             self.activation = tanhexp_cuda.LearnableTanhExp(size, inplace=inplace, device=device)
         if "bias" in form.op:
             self.bias = nn.Parameter(values["bias"])
-        if "norm" in form.op:
+        if "group" in form.op:
+            self.weight, self.bias = nn.Parameter(values["weight"]), nn.Parameter(values["bias"])
+        elif "norm" in form.op:
             norm = nn.BatchNorm1d(len(values["weight"]), device=device).train("eval" not in form.op)
             self.activation = tanhexp_cuda.BatchNormTanhExp(norm, self.activation)
         with torch.no_grad():
@@ -127,6 +131,9 @@ class Layer(nn.Module):
         activation = self.activation
         if self.op == "glu_packed":
             x = torch.cat((x, other), -1)
+        if "group" in self.op:
+            tensors = {"x": x, "residual": other, **self.state()}
+            return (self.form.exact if self.is_exact else self.form)(*(tensors[n] for n in self.form.names))
         if self.is_exact:
             if "norm" in self.op:
                 activation.norm(x)  # For its running statistics.

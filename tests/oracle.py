@@ -27,6 +27,19 @@ def batch_norm(x, mean, variance, weight, bias, training):
     return ((x - mean) / (variance + 1e-5).sqrt() * weight + bias).movedim(-1, 1)
 
 
+def group_moments(x, groups):
+    """The mean and the variance of each element's group."""
+    grouped = x.reshape(x.shape[0], groups, x.shape[1:].numel() // groups)
+    mean = grouped.mean(2, keepdim=True)
+    variance = (grouped - mean).square().mean(2, keepdim=True)
+    return [statistic.expand_as(grouped).reshape(x.shape) for statistic in (mean, variance)]
+
+
+def group_norm(x, groups, weight, bias):
+    mean, variance = group_moments(x, groups)
+    return (((x - mean) / (variance + 1e-5).sqrt()).movedim(1, -1) * weight + bias).movedim(-1, 1)
+
+
 def sech2(z):
     return torch.cosh(z).reciprocal().square()
 

@@ -25,7 +25,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import tanhexp_cuda
-from tanhexp_cuda import functional
+from tanhexp_cuda._ops import routing
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def test_one_graph_serves_every_batch_size(form, device):
 )
 def test_only_tensors_known_to_be_small_are_left_to_the_compiler(form, device, monkeypatch):
     monkeypatch.undo()
-    largest_small_batch = functional._SMALL_UNDER_COMPILE // batch(device)[0][0].numel()
+    largest_small_batch = routing.SMALL_UNDER_COMPILE // batch(device)[0][0].numel()
     model = Layers([form], device)
     twin = model.exact_copy()
     for dynamic, sizes, kept in (

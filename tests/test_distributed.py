@@ -10,9 +10,12 @@ import sys
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
+import oracle
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from forms import ACTIVATIONS, FORMS, Form
 from harness import (
     SAMPLE,
@@ -34,8 +37,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.parallel import DistributedDataParallel
 
 import tanhexp_cuda
-from tanhexp_cuda import functional
 from tanhexp_cuda._native import loader
+from tanhexp_cuda._ops import routing
 
 RANKS = 2
 UNEVEN = (5, 3, 3)
@@ -92,7 +95,7 @@ def fsdp_with_a_bfloat16_model(mesh):
     Such a group cannot overwrite its input, or lend its parameters to a call outside it.
     """
     model = Layers(
-        [form for form in FORMS if "bias" not in form.op and "inplace" not in form.op], "cpu"
+        [form for form in FORMS if not any(word in form.op for word in ("bias", "inplace", "group"))], "cpu"
     ).bfloat16()
     twin = model.exact_copy()
     for module in model.modules():
@@ -177,7 +180,7 @@ def dtensor_modules_keep_their_running_statistics(mesh):
 
 
 def dtensor_under_compile(mesh):
-    functional._SMALL_UNDER_COMPILE = 0
+    routing.SMALL_UNDER_COMPILE = 0
     for form in (Form("bias_inplace", "learned"), Form("norm_residual", "per_channel")):
         for layout in layouts(form)[:2]:
             torch.compiler.reset()
@@ -200,6 +203,70 @@ def dtensor_statistics_updated_before_a_compiled_backward(mesh):
     assert_matches(whole((y, *gradients)), with_gradients(partial(exact, form), inputs))
 
 
+def assert_synchronised(form, sizes, dtype=torch.float32, compiled=False):
+    """Each rank holds `sizes[rank]` samples. Their parameter gradients add up to the whole batch's."""
+    print(form, sizes, dtype)
+    inputs = overflowing(form, "cpu", dtype, (sum(sizes), 3, 5))
+    statistics = [[torch.zeros(3), torch.ones(3)] for _ in range(2)]
+    F.batch_norm(inputs[0].detach().float(), *statistics[1], training=True)
+
+    def own(tensor):
+        return tensor.split(sizes)[dist.get_rank()]
+
+    def synchronised(*tensors):
+        arguments = form.arguments(tensors)
+        x = arguments.pop("x")
+        options = {"training": True, "process_group": dist.group.WORLD}
+        return tanhexp_cuda.batch_norm_tanhexp(x, *statistics[0], **options, **arguments)
+
+    local = [own(t) if name in ACTIVATIONS else t for name, t in zip(form.names, inputs, strict=True)]
+    function = torch.compile(synchronised, backend="aot_eager", fullgraph=True) if compiled else synchronised
+    y, expected = function(*local), exact(form, *inputs)
+    assert_matches(statistics[0], statistics[1])
+    if len(y):
+        assert_matches(y, own(expected))
+    for create_graph in (False,) if compiled or dtype != torch.float32 else (False, True):
+        results = []
+        for output, weights in ((y, own(weights_for(expected))), (expected, weights_for(expected))):
+            gradients = torch.autograd.grad(output, inputs, weights.to(output), not compiled, create_graph)
+            if create_graph:
+                gradients = torch.autograd.grad(gradients[0].square().sum(), inputs)
+            results.append([gradient.float() for gradient in gradients])
+        for gradient in results[0]:
+            dist.all_reduce(gradient)
+        assert_matches(*results, dtype)
+
+
+def synchronised_norm(mesh):
+    for form in (form for form in FORMS if form.op in ("norm", "norm_residual")):
+        for sizes in ([3, 3], [1, 4], [4, 0]):
+            assert_synchronised(form, sizes)
+        assert_synchronised(form, [2, 3], torch.bfloat16)
+
+
+def synchronised_norm_under_compile(mesh):
+    routing.SMALL_UNDER_COMPILE = 0
+    assert_synchronised(Form("norm_residual", "per_channel"), [2, 3], compiled=True)
+
+
+def synchronised_norm_sends_what_torch_does(mesh):
+    """One collective each way, so that a rank that runs nn.SyncBatchNorm itself stays in step."""
+    x = (torch.randn(4, 3, 5) * 3 + 1).requires_grad_()
+    with (
+        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+        mock.patch.object(dist, "all_reduce", side_effect=lambda *_, **__: None) as reduce,
+        kernels_run() as names,
+    ):
+        y = tanhexp_cuda.batch_norm_tanhexp(x, None, None, training=True, process_group=dist.group.WORLD)
+        y.sum().backward()
+    assert_on_kernels(names, Form("norm", "fixed"))
+    ((_, sent, _),), ((summed,),) = ([call.args for call in m.call_args_list] for m in (gather, reduce))
+    var, mean = torch.var_mean(x, (0, 2), correction=0)
+    assert_matches(sent, torch.cat((mean, (var + 1e-5).rsqrt(), torch.tensor([20]))))
+    dz = oracle.closed_form(F.batch_norm(x, None, None, training=True).double(), 1, 0)[1]
+    assert_matches(summed, torch.cat((dz.sum((0, 2)), (dz * (x - mean[:, None])).sum((0, 2)))))
+
+
 def dtensor_without_kernels(mesh):
     loader.extension, loader.KERNEL_DEVICES = None, frozenset()
     for form in SAMPLE:
@@ -218,7 +285,11 @@ SCENARIOS = [
     dtensor_in_other_layouts,
     dtensor_second_derivatives,
     dtensor_modules_keep_their_running_statistics,
-    dtensor_without_kernels,  # Last, since it takes them away.
+    synchronised_norm,
+    synchronised_norm_under_compile,
+    synchronised_norm_sends_what_torch_does,
+    dtensor_without_kernels,  # It takes them away for those that follow.
+    synchronised_norm,
 ]
 
 

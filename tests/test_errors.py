@@ -7,6 +7,7 @@ import torch
 from comparison import assert_same_bits
 
 from tanhexp_cuda import batch_norm_tanhexp, tanhexp, tanhexp_glu
+from tanhexp_cuda.functional import group_norm_tanhexp
 
 SHAPE = (2, 3, 4)
 FLOATS = "float16.*float32"
@@ -18,6 +19,8 @@ def good_arguments(function):
         return {"x": x, "alpha": torch.ones(3), "a": torch.zeros(1), "bias": torch.ones(3), "inplace": True}
     if function is tanhexp_glu:
         return {"gate": x, "up": x + 1, "alpha": torch.ones(4)}
+    if function is group_norm_tanhexp:
+        return {"x": x, "num_groups": 3, "weight": torch.ones(3), "residual": x + 1}
     statistics = {"running_mean": torch.zeros(3), "running_var": torch.ones(3)}
     return {"x": x, **statistics, "weight": torch.ones(3), "training": True, "residual": x + 1}
 
@@ -38,7 +41,7 @@ def bad_tensors(name, shape, wrong_shapes):
 def bad_coefficients(channels):
     for name in ("alpha", "a"):
         yield from bad_tensors(name, (channels,), [(0,), (2,), (7 - channels,), (channels, 1), (1, channels)])
-        for value in ("1", 1j, None):
+        for value in ("1", 1j, None, False):
             yield {name: value}, TypeError, f"{name} .*{type(value).__name__}.*number"
 
 
@@ -81,6 +84,19 @@ BAD = {
         ({"running_var": torch.ones(3, requires_grad=True)}, ValueError, "running_var .*grad"),
         ({"eps": -1.0}, ValueError, "eps .*-1.*positive"),
         ({"momentum": None}, TypeError, "momentum .*None.*number"),
+        ({"eps": None}, TypeError, "eps .*None.*number"),
+        ({"training": "yes"}, TypeError, "training .*str.*bool"),
+    ],
+    group_norm_tanhexp: [
+        *bad_tensors("x", SHAPE, []),
+        *bad_coefficients(3),
+        *bad_tensors("residual", SHAPE, NOT_LIKE_X),
+        *bad_tensors("weight", (3,), NOT_PER_CHANNEL),
+        *bad_tensors("bias", (3,), NOT_PER_CHANNEL),
+        ({"x": torch.randn(3), "residual": None}, ValueError, r"x .*\(3,\).*2 dimensions"),
+        *(({"num_groups": n}, ValueError, f"num_groups is {n}.*divisor.*3 channels") for n in (0, -1, 2, 6)),
+        *(({"num_groups": n}, TypeError, "num_groups .*int") for n in (1.0, True, None)),
+        ({"eps": -1.0}, ValueError, "eps .*-1.*non-negative"),
         ({"eps": None}, TypeError, "eps .*None.*number"),
     ],
 }

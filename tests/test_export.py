@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 import onnxruntime
+import oracle
 import pytest
 import torch
 from forms import FORMS, Form
@@ -21,6 +22,8 @@ from harness import (
     step,
     widened,
 )
+
+import tanhexp_cuda
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
@@ -132,12 +135,37 @@ def test_onnx(dynamo, device, tmp_path):
     assert_matches(torch.from_numpy(y), model.exact_copy()(*widened(inputs)))
 
 
+@pytest.mark.parametrize(
+    ("options", "nodes"),
+    [({}, 4), ({"alpha": 0.5}, 5), ({"a": -0.5}, 5), ({"alpha": -2.0, "a": -1000.0}, 6)],
+    ids=str,
+)
+def test_onnx_holds_the_formula_and_one_clamp(options, nodes, tmp_path):
+    file, x = tmp_path / "model.onnx", torch.tensor([-3e38, -200, -3.45, -1, 0, 1, 3, 200, 3e38])
+    torch.onnx.export(tanhexp_cuda.TanhExp(**options).eval(), (x,), file, input_names=["x"], verbose=False)
+    assert len(onnx.load(file).graph.node) == nodes
+    (y,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy()})
+    expected = oracle.capped(x.double(), **{"alpha": 1.0, "a": 0.0} | options)
+    torch.testing.assert_close(torch.from_numpy(y).double(), expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("a", [0.5, 0.0, -1000.0])
+def test_an_export_has_finite_derivatives(a, device):
+    model = tanhexp_cuda.LearnableTanhExp(a=a, device=device)
+    x = torch.tensor([-1e30, -200, -1, 0, 3, 6.9, 12, 88, 200, 1e30], device=device, requires_grad=True)
+    y = (program := torch.export.export(model, (x,)).module())(x)
+    torch.testing.assert_close(y.double(), oracle.capped(x.double(), 1.0, a), rtol=1e-4, atol=1e-6)
+    for _ in range(3):
+        y, *others = torch.autograd.grad(y.sum(), (x, *program.parameters()), create_graph=True)
+        assert all(gradient.isfinite().all() for gradient in (y, *others))
+
+
 def test_symbolic_trace_keeps_the_kernels(device):
     model = Layers(FORMS, device)
     twin, graph_module = model.exact_copy(), torch.fx.symbolic_trace(model)
     with kernels_run() as names:
         assert_trains_like(graph_module, twin, device)
-    assert_on_kernels(names, *(form for form in FORMS if "norm" not in form.op))
+    assert_on_kernels(names, *(form for form in FORMS if not form.op.startswith("norm")))
 
 
 @pytest.mark.parametrize("form", SAMPLE, ids=str)

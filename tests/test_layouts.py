@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 from comparison import assert_matches_oracle, assert_same_bits, dtype_name, run, threads
-from forms import DTYPES, FORMS, OPERANDS
+from forms import ACTIVATIONS, DTYPES, FORMS, OPERANDS
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from layouts import AWKWARD, Case, Layout, layouts, shapes
 
-from tanhexp_cuda import tanhexp, tanhexp_glu
+from tanhexp_cuda import batch_norm_tanhexp, tanhexp, tanhexp_glu
 
 
 def combinations(device, name, parameters):
@@ -134,3 +134,34 @@ def test_lazily_negated_view(device, path):
     x = torch.randn(3, 40, dtype=torch.complex64, device=device).conj().imag
     assert x.is_neg()
     torch.testing.assert_close(tanhexp(x), tanhexp(x.resolve_neg()))
+
+
+@pytest.mark.parametrize("form", [f for f in FORMS if "norm" not in f.op and f.op != "bias_inplace"], ids=str)
+def test_jagged_tensors(device, path, form):
+    form = replace(form, dim=-1)
+    dense = form.inputs(device, shape=(9, 4))
+    offsets = torch.tensor([0, 2, 2, 9], device=device)
+
+    def jagged(*tensors):
+        nested = [
+            torch.nested.nested_tensor_from_jagged(t, offsets) if name in ACTIVATIONS else t
+            for name, t in zip(form.names, tensors, strict=True)
+        ]
+        y = form(*nested)
+        assert y.shape[:2] == nested[0].shape[:2]
+        return y.values()
+
+    grad = torch.randn(9, 4, device=device)
+    assert_matches_oracle(form, dense, grad, run(form, dense, grad, jagged))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_tensors_that_cannot_be_taken_are_refused(device):
+    rows = [torch.randn(2, 3, device=device), torch.randn(4, 3, device=device)]
+    with pytest.raises(TypeError, match=r"strided nested tensor.*layout=torch\.jagged"):
+        tanhexp(torch.nested.nested_tensor(rows))
+    jagged = torch.nested.nested_tensor(rows, layout=torch.jagged)
+    with pytest.raises(ValueError, match="batch dimension of a jagged tensor"):
+        tanhexp(jagged, torch.ones(2, device=device), dim=0)
+    with pytest.raises(TypeError, match="nested tensor"):
+        batch_norm_tanhexp(jagged, None, None, training=True)

@@ -41,6 +41,8 @@ def assert_allocates_results_alone(device, function, size, copies=0):
 )
 def test_dense_tensors_are_not_copied(device, layout, form):
     shape = (64, 64, 56, 56) if device == "cuda" else (8, 16, 32, 32)
+    if "group" in form.op and layout.offset:  # GroupNorm needs the batch outermost.
+        layout = Layout((0, 2, 1, 3), offset=1)
     tensors, grad = Case(shape, layout).inputs(form, device, torch.bfloat16)
     leaves = [tensors[i] for i in form.differentiable]
     with torch.no_grad():

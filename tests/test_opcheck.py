@@ -50,9 +50,32 @@ def test_every_op_is_reached(device):
     defined = {
         name
         for name in torch._C._dispatch_get_all_op_names()
-        if name.startswith("tanhexp_cuda::") and not name.endswith("_reference")
+        if name.startswith("tanhexp_cuda::") and not name.endswith(("_composite", "_tangent"))
     }
-    assert {op.name() for op in reached} == defined - {"tanhexp_cuda::snapshot"}  # Only under compile.
+    tested_below = (
+        "snapshot",
+        "coefficient_gradients",
+        "coefficient_gradients_backward",
+        "batch_norm_input_gradient",
+    )
+    assert {op.name() for op in reached} == defined - {f"tanhexp_cuda::{name}" for name in tested_below}
+
+
+@pytest.mark.parametrize("order", range(3))
+def test_ops_of_higher_derivatives(device, order):
+    x, up, incoming = (
+        CHANNELS_LAST(torch.randn(2, 3, 4, 5, device=device)).requires_grad_() for _ in range(3)
+    )
+    for alpha in (torch.ones(size, device=device, requires_grad=True) for size in (1, 3)):
+        torch.library.opcheck(ops.glu.default, (x, alpha, None, up, 0.0, 0.5, 1, order + 1))
+        arguments = (x, alpha, None, incoming, up, 0.0, 0.5, 1, order)
+        torch.library.opcheck(ops.coefficient_gradients.default, arguments)
+
+
+def test_second_pass_of_a_synchronised_norm(device):
+    x, ones = CHANNELS_LAST(torch.randn(2, 3, 4, 5, device=device)), torch.ones(3, device=device)
+    arguments = (x, None, None, ones, None, x.contiguous(), ones, ones, ones, ones, 1.0, 0.0, 1e-5, False)
+    torch.library.opcheck(ops.batch_norm_input_gradient.default, arguments)
 
 
 def test_snapshot(device):
@@ -70,7 +93,7 @@ def test_schema_and_fake_kernel(device, form):
 
 @pytest.mark.parametrize("form", [f for f in FORMS if f.parameters == "per_channel"], ids=str)
 def test_autograd_and_ahead_of_time_tracing(device, form):
-    differentiable = (ops.tanhexp.default, ops.glu.default, ops.batch_norm.default)
+    differentiable = (ops.tanhexp.default, ops.glu.default, ops.batch_norm.default, ops.group_norm.default)
     calls = calls_of(form, CASES[1], device, torch.float32)
     assert calls
     for op, args in calls:

@@ -35,7 +35,8 @@ TILES = {
     [
         (form, tile)
         for form, tile in itertools.product(LEARNING, TILES)
-        if form.op in ("bias", "norm", "norm_eval_residual") or (form.op, tile) == ("glu", "tidy_columns")
+        if form.op in ("bias", "norm", "norm_eval_residual", "group_norm")
+        or (form.op, tile) == ("glu", "tidy_columns")
     ],
     ids=str,
 )

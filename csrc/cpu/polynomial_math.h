@@ -62,6 +62,8 @@ class PolynomialMath {
     return fma(power, q, power);
   }
 
+  static TANHEXP_INLINE V exp_of_product(const V& alpha, const V& x) { return exp(bounded(alpha * x)); }
+
   static TANHEXP_INLINE V tanh(const V& z) {
     const auto [power, q] = split_exp_of_minus_twice(z);
     const V m = fma(power, q, power - 1);

@@ -1,6 +1,7 @@
 // How the CPU divides a Geometry among tiles and threads.
 //
-// A strip is a range of channels, whose values are laid out once and then serve all of its tiles.
+// A strip is a range of one sample's channels, whose values are laid out once and then serve all of its
+// tiles.
 //   Planes:  a strip is one channel, and its tiles are pieces of that channel's planes.
 //   Columns: a strip is as many channels as fit a tile's width, and a tile is one or more rows of it.
 // A task is a slice of one strip's tiles.
@@ -32,26 +33,31 @@ class Strips {
       if (channels_per_strip == shape.channels) rows_per_tile = rows_for_narrow(tile_size, step);
       tiles = ceil_div(shape.outer, rows_per_tile);
     }
-    count = ceil_div(shape.channels, channels_per_strip);
-    threads = std::clamp<int64_t>(shape.outer * shape.width() / kElementsPerThread, 1, max_threads);
+    per_sample_ = ceil_div(shape.channels, channels_per_strip);
+    count = shape.samples * per_sample_;
+    threads = std::clamp<int64_t>(shape.elements() / kElementsPerThread, 1, max_threads);
     // A few strips of unequal width would leave threads idle, unless every thread has a slice of each.
     slices = count >= 8 * threads ? 1 : std::min(threads, tiles);
   }
 
-  int64_t first_channel(int64_t strip) const { return strip * channels_per_strip; }
-
-  int64_t channels_in(int64_t strip) const {
-    return std::min(channels_per_strip, shape_.channels - first_channel(strip));
+  Channel first_channel(int64_t strip) const {
+    return {strip / per_sample_, strip % per_sample_ * channels_per_strip};
   }
 
-  Region region(int64_t strip, int64_t tile) const {
-    const int64_t column = first_channel(strip) * shape_.inner;
+  int64_t channels_from(Channel first) const {
+    return std::min(channels_per_strip, shape_.channels - first.index);
+  }
+
+  // Of the strip that starts at `first`.
+  Region region(Channel first, int64_t tile) const {
+    const int64_t top = first.sample * shape_.outer, column = first.index * shape_.inner;
     if (planes) {
       const int64_t pieces = tiles / shape_.outer, offset = tile % pieces * piece_;
-      return {tile / pieces, column + offset, 1, std::min(piece_, shape_.inner - offset)};
+      return {top + tile / pieces, column + offset, 1, std::min(piece_, shape_.inner - offset)};
     }
     const int64_t row = tile * rows_per_tile;
-    return {row, column, std::min(rows_per_tile, shape_.outer - row), channels_in(strip) * shape_.inner};
+    return {top + row, column, std::min(rows_per_tile, shape_.outer - row),
+            channels_from(first) * shape_.inner};
   }
 
   bool planes;
@@ -72,7 +78,7 @@ class Strips {
   }
 
   Geometry shape_;
-  int64_t piece_ = 0;
+  int64_t per_sample_, piece_ = 0;
 };
 
 }  // namespace tanhexp::cpu

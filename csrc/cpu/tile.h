@@ -4,11 +4,9 @@
 #include <ATen/OpMathType.h>
 
 #include "cpu/polynomial_math.h"
-#include "passes.h"
+#include "ops/list.h"
 
 namespace tanhexp::cpu {
-
-constexpr int kMaxValues = NormDx<false>::kValues;
 
 template <class T>
 struct Format {
@@ -46,7 +44,8 @@ template <class Pass, class Format>
 __attribute__((flatten)) void run_tile(const Tile<Format> tile) {
   using V = Lanes<typename Format::Real>;
   constexpr int kStoredSize = sizeof(typename Format::Stored), kCacheLine = 64 / kStoredSize;
-  using Math = PolynomialMath<typename Format::Real, /*kCoarse=*/kStoredSize == 2 && Pass::kSums == 0>;
+  using Math = PolynomialMath<typename Format::Real,
+                              /*kCoarse=*/kStoredSize == 2 && Pass::kSums == 0 && !Pass::kHigherOrder>;
   for (int64_t i = 0; i < tile.count; i += V::kSize) {
     TANHEXP_UNROLL
     for (int k = 0; k < Pass::kInputs + Pass::kOutputs; ++k) {

@@ -24,51 +24,52 @@ class FlushSubnormals {
 };
 
 template <class Stored>
-void traverse(const Problem& problem) {
+void traverse(const AnyPass& any_pass, const Problem& problem) {
   using Format = cpu::Format<Stored>;
-  const ErasedPass<Format> pass(problem);
+  const ErasedPass<Format> pass(any_pass, problem);
   const Strips strips(problem.geometry, Format::kTileSize, Format::kStep, at::get_num_threads());
-  const int64_t tasks = strips.count * strips.slices, slice_size = pass.sums * problem.geometry.channels;
-  std::vector<double> partials(strips.slices > 1 ? strips.slices * slice_size : 0);
+  const int64_t tasks = strips.count * strips.slices, strip_size = pass.sums * strips.channels_per_strip;
+  std::vector<double> partials(strips.slices > 1 ? tasks * strip_size : 0);
 
   at::parallel_for(0, tasks, ceil_div(tasks, strips.threads), [&](int64_t begin, int64_t end) {
     [[maybe_unused]] const FlushSubnormals flush;
     Walker<Format> walker(problem, pass, strips);
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t strip = task % strips.count, slice = task / strips.count;
-      const int64_t first = strips.first_channel(strip), channels = strips.channels_in(strip);
-      const double* sums = walker.walk(strip, slice);
+      const Channel first = strips.first_channel(task % strips.count);
+      const int64_t channels = strips.channels_from(first);
+      const double* sums = walker.walk(first, task / strips.count);
       if (!partials.empty()) {
-        std::copy_n(sums, pass.sums * channels, &partials[slice * slice_size + pass.sums * first]);
+        std::copy_n(sums, pass.sums * channels, &partials[task * strip_size]);
       } else if (pass.sums > 0) {
-        pass.store_totals(problem, first, channels, sums);
+        pass.store_totals(first, channels, sums);
       }
     }
   });
 
   if (partials.empty()) return;
+  const int64_t slice_size = strips.count * strip_size;
   for (int64_t slice = 1; slice < strips.slices; ++slice) {
     for (int64_t i = 0; i < slice_size; ++i) partials[i] += partials[slice * slice_size + i];
   }
   for (int64_t strip = 0; strip < strips.count; ++strip) {
-    const int64_t first = strips.first_channel(strip);
-    pass.store_totals(problem, first, strips.channels_in(strip), &partials[pass.sums * first]);
+    const Channel first = strips.first_channel(strip);
+    pass.store_totals(first, strips.channels_from(first), &partials[strip * strip_size]);
   }
 }
 
 }  // namespace
 }  // namespace cpu
 
-void run_on_cpu(const Problem& problem) {
+void run_on_cpu(const AnyPass& pass, const Problem& problem) {
   switch (problem.dtype) {
     case DType::kFloat16:
-      return cpu::traverse<at::Half>(problem);
+      return cpu::traverse<at::Half>(pass, problem);
     case DType::kBFloat16:
-      return cpu::traverse<at::BFloat16>(problem);
+      return cpu::traverse<at::BFloat16>(pass, problem);
     case DType::kFloat32:
-      return cpu::traverse<float>(problem);
+      return cpu::traverse<float>(pass, problem);
     case DType::kFloat64:
-      return cpu::traverse<double>(problem);
+      return cpu::traverse<double>(pass, problem);
   }
 }
 

@@ -26,22 +26,22 @@ class Walker {
   Walker(const Problem& problem, const ErasedPass<Format>& pass, const Strips& strips)
       : problem_(problem), pass_(pass), strips_(strips) {}
 
-  // Returns each of the pass's sums in turn, for all of the strip's channels.
-  double* walk(int64_t strip, int64_t slice) {
-    channels_ = strips_.channels_in(strip);
+  // Returns each of the pass's sums in turn, for all channels of the strip that starts at `first`.
+  double* walk(Channel first, int64_t slice) {
+    channels_ = strips_.channels_from(first);
     repeats_ = strips_.planes ? kStep : problem_.geometry.inner;
     slots_ = strips_.rows_per_tile * channels_ * repeats_;
-    lay_out_values(strips_.first_channel(strip));
+    lay_out_values(first);
     std::fill_n(totals_, pass_.sums * channels_, 0.0);
     clear_sums();
 
     const int64_t tiles_per_fold = strips_.planes ? kMaxTerms * kStep / Format::kTileSize : kMaxTerms;
     const int64_t end = strips_.tiles * (slice + 1) / strips_.slices;
     int64_t tile = strips_.tiles * slice / strips_.slices;
-    next_ = strips_.region(strip, tile);
+    next_ = strips_.region(first, tile);
     while (tile < end) {
       for (const int64_t stop = std::min(end, tile + tiles_per_fold); tile < stop; ++tile) {
-        run(std::exchange(next_, strips_.region(strip, std::min(tile + 1, end - 1))));
+        run(std::exchange(next_, strips_.region(first, std::min(tile + 1, end - 1))));
       }
       fold_sums();
       if (tile < end) clear_sums();
@@ -54,8 +54,8 @@ class Walker {
 
   static int64_t whole_steps(int64_t count) { return ceil_div(count, kStep) * kStep; }
 
-  void lay_out_values(int64_t first_channel) {
-    pass_.load_channels(problem_, first_channel, channels_, values_);
+  void lay_out_values(Channel first) {
+    pass_.load_channels(first, channels_, values_);
     const int64_t width = channels_ * repeats_;
     for (int k = 0; k < pass_.values; ++k) {
       Real* values = values_[k];

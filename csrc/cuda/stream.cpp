@@ -8,7 +8,7 @@
 
 namespace tanhexp {
 
-void run_on_cuda(const Problem& problem, c10::Device device) {
+void run_on_cuda(const AnyPass& pass, const Problem& problem, c10::Device device) {
   const c10::cuda::CUDAGuard guard(device);
   int multiprocessors = 0;
   C10_CUDA_CHECK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device.index()));
@@ -18,7 +18,7 @@ void run_on_cuda(const Problem& problem, c10::Device device) {
     scratch = c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
     return scratch.get();
   };
-  cuda::run(problem, {c10::cuda::getCurrentCUDAStream(device.index()).stream(), multiprocessors, allocate});
+  cuda::run(pass, problem, {c10::cuda::getCurrentCUDAStream(device.index()).stream(), multiprocessors, allocate});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 

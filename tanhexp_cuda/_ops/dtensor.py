@@ -4,67 +4,117 @@ Importing `torch.distributed.tensor` is slow, so this file is imported when the 
 The rules sit below autograd, so that higher derivatives follow DTensor's own rules for standard ops.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .definitions import SHAPED_LIKE_X
+from . import OPS
+from .description import Arguments, Kind, Op
 
-_FULL_SIZE = ("grad", "x", "gate", *SHAPED_LIKE_X)
 
+class _Layout:
+    """How one call's tensors lie on the mesh, which follows from x. It serves as `ranks` too."""
 
-def _run_on_shards(
-    _: type, op: OpOverload, types: object, args: tuple[Any, ...], kwargs: object
-) -> DTensor | list[DTensor]:
-    arguments = {parameter.name: value for parameter, value in zip(op._schema.arguments, args, strict=True)}
-    tensors: dict[str, Any] = {
-        name: value.detach() for name, value in arguments.items() if isinstance(value, DTensor)
-    }
-    x_name = "gate" if "gate" in arguments else "x"
-    x = tensors[x_name]
-    channel_dim = arguments.get("dim", -1 if x_name == "gate" else 1) % max(x.dim(), 1)
-    packed = x_name == "gate" and "up" not in tensors
-    # The function is not linear, so partial sums are completed; a packed gate needs both its halves.
-    layout: list[Placement] = [
-        placement
-        if type(placement) is Shard and not (packed and placement.dim == channel_dim)
-        else Replicate()
-        for placement in x.placements
-    ]
-
-    def placements(name: str, across_shards: Placement) -> list[Placement]:
-        if name in _FULL_SIZE:
-            return layout
-        shared = name in ("alpha", "a") and tensors[name].numel() == 1
-        return [
-            Shard(0) if p.is_shard(channel_dim) and not shared else across_shards if p.is_shard() else p
-            for p in layout
+    def __init__(self, op: Op, given: Arguments) -> None:
+        self.whole = x = given["x"]
+        self.channel_dim = op.channel_dim(given) % max(x.dim(), 1)
+        # The function is not linear, so partial sums are completed.
+        self.placements: list[Placement] = [
+            p if type(p) is Shard and op.can_shard(p.dim, given) else Replicate() for p in x.placements
         ]
 
-    def assembled(shard: Tensor, name: str, whole: Tensor) -> DTensor:
-        return DTensor.from_local(
-            shard, x.device_mesh, placements(name, Partial()), shape=whole.shape, stride=whole.stride()
-        )
+    def _placements(self, kind: Kind, whole: Tensor, across_shards: Placement) -> list[Placement]:
+        if kind in (Kind.FULL_SIZE, Kind.PER_SAMPLE):
+            return self.placements
+        has_channels = kind is Kind.PER_CHANNEL or whole.numel() != 1
+        return [
+            Shard(0)
+            if has_channels and p.is_shard(self.channel_dim)
+            else across_shards
+            if p.is_shard()
+            else p
+            for p in self.placements
+        ]
 
-    shards = {
-        name: tensor.redistribute(x.device_mesh, placements(name, Replicate())).to_local()
-        for name, tensor in tensors.items()
-    }
-    outlines = {
-        name: torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        for name, tensor in tensors.items()
-    }
-    result, whole = op(**arguments | shards), op(**arguments | outlines)
-    if "wanted" not in arguments:
-        return assembled(result, x_name, whole)
-    names = [name for name, want in zip(list(arguments)[1:], arguments["wanted"], strict=False) if want]
-    return [assembled(*gradient) for gradient in zip(result, names, whole, strict=True)]
+    def shard(self, kind: Kind, whole: Any) -> Any:
+        if not isinstance(whole, DTensor):
+            return whole
+        return whole.detach().redistribute(placements=self._placements(kind, whole, Replicate())).to_local()
+
+    def assembled(self, kind: Kind, shard: Tensor, outline: Tensor, across_shards: Placement) -> DTensor:
+        placements = self._placements(kind, outline, across_shards)
+        mesh = self.whole.device_mesh
+        return DTensor.from_local(shard, mesh, placements, shape=outline.shape, stride=outline.stride())
+
+    def gather(self, row: Tensor) -> Tensor:
+        return self._over_batch(row[None], Shard(0))
+
+    def sum(self, values: Tensor) -> Tensor:
+        return self._over_batch(values, Partial())
+
+    def _over_batch(self, local: Tensor, placement: Placement) -> Tensor:
+        """A collective among the ranks that hold other parts of the same channels."""
+        splits_batch = [p.is_shard() and not p.is_shard(self.channel_dim) for p in self.placements]
+        placements = [placement if splits else Replicate() for splits in splits_batch]
+        return DTensor.from_local(local, self.whole.device_mesh, placements).full_tensor()
 
 
-for _name in ("tanhexp", "glu", "batch_norm"):
-    for _suffix in ("", "_backward"):
-        torch.library.register_torch_dispatch(f"tanhexp_cuda::{_name}{_suffix}", DTensor, _run_on_shards)
-torch.library.register_torch_dispatch("tanhexp_cuda::snapshot", DTensor, _run_on_shards)
+def _outline(value: Any) -> Any:
+    """For the fake kernel, which knows the shape and strides of the whole result."""
+    if not isinstance(value, DTensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+
+
+def _shards(op: Op, given: Arguments, layout: _Layout) -> Arguments:
+    return given | {name: layout.shard(kind, given[name]) for name, kind in op.tensors.items()}
+
+
+def _forward(op: Op, kernel: Any, *flat: Any) -> DTensor:
+    given = op.unflatten(flat)
+    layout = _Layout(op, given)
+    y = op.run_kernel(_shards(op, given, layout))
+    return layout.assembled(Kind.FULL_SIZE, y, kernel(*map(_outline, flat)), Replicate())
+
+
+def _backward(op: Op, kernel: Any, grad: DTensor, *flat: Any) -> list[DTensor]:
+    given = op.unflatten(flat[:-1])
+    layout, wanted = _Layout(op, given), op.wanted_names(flat[-1])
+    shards = op.backward_on_shards(
+        layout.shard(Kind.FULL_SIZE, grad), _shards(op, given, layout), wanted, layout
+    )
+    outlines = kernel(_outline(grad), *map(_outline, flat))
+    pairs = zip(wanted, outlines, strict=True)
+    return [layout.assembled(op.tensors[name], shards[name], outline, Partial()) for name, outline in pairs]
+
+
+def _statistics(op: Op, kernel: Any, x: DTensor, *options: Any) -> tuple[DTensor, ...]:
+    layout = _Layout(op, {"x": x})
+    shards = op.statistics_on_shards(layout.shard(Kind.FULL_SIZE, x), options, layout)
+    pairs = zip(shards, kernel(_outline(x), *options), strict=True)
+    return tuple(layout.assembled(op.tensors["mean"], *pair, Replicate()) for pair in pairs)
+
+
+def _snapshot(kernel: Any, x: DTensor) -> DTensor:
+    copy = kernel(x.detach().to_local())
+    return DTensor.from_local(copy, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
+
+
+def _register(name: str, rule: Callable[..., Any]) -> None:
+    def dispatch(_: type, kernel: Any, types: object, args: tuple[Any, ...], kwargs: object) -> Any:
+        return rule(kernel, *args)
+
+    torch.library.register_torch_dispatch(f"tanhexp_cuda::{name}", DTensor, dispatch)
+
+
+_register("snapshot", _snapshot)
+for _op in OPS:
+    if _op.has_backward_kernel:
+        _register(_op.name, partial(_forward, _op))
+        _register(f"{_op.name}_backward", partial(_backward, _op))
+    if _op.statistics_op:
+        _register(_op.statistics_op, partial(_statistics, _op))

@@ -1,0 +1,83 @@
+// tanhexp: f(x + bias), also in place.
+
+#include <ATen/MemoryOverlap.h>
+
+#include "entry.h"
+#include "op_call.h"
+
+namespace tanhexp::activation {
+namespace {
+
+bool is_valid(const Tensor& x, const AlphaAndA& coefficients, const OptionalTensor& bias, int64_t dim) {
+  if (!is_floating_array(x)) return false;
+  const int64_t channels = channels_along(x, dim);
+  return coefficients.fit(x, channels) && valid_per_channel(bias, x, channels);
+}
+
+void write(const Tensor& y, const Tensor& x, const AlphaAndA& coefficients, const OptionalTensor& bias,
+           int64_t dim) {
+  FormulaCall call(x, dim, coefficients);
+  present(bias) ? call.forward(Bias{{}, call.channels.value(bias)}, x, y) : call.forward(Plain{}, x, y);
+}
+
+Tensor forward(const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
+               const OptionalTensor& bias, double alpha_value, double a_value, int64_t dim) {
+  const AlphaAndA coefficients{alpha, a, alpha_value, a_value};
+  require(is_valid(x, coefficients, bias, dim));
+  Tensor y = allocate_like(x);
+  write(y, x, coefficients, bias, dim);
+  return y;
+}
+
+void in_place(const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
+              const OptionalTensor& bias, double alpha_value, double a_value, int64_t dim) {
+  const AlphaAndA coefficients{alpha, a, alpha_value, a_value};
+  require(is_valid(x, coefficients, bias, dim));
+  at::assert_no_internal_overlap(x);
+  x.unsafeGetTensorImpl()->bump_version();
+  x.mutable_data_ptr();  // A copy-on-write tensor gets its own memory before it is read.
+  write(x, x, coefficients, bias, dim);
+}
+
+Gradients backward(const Tensor& grad, const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
+                   const OptionalTensor& bias, double alpha_value, double a_value, int64_t dim,
+                   Wanted wanted) {
+  const AlphaAndA coefficients{alpha, a, alpha_value, a_value};
+  require(is_valid(x, coefficients, bias, dim));
+  require_gradient(grad, x, wanted, 4);
+  FormulaCall call(x, dim, coefficients);
+  const Bias biased{{}, call.channels.value(bias)};
+  const Tensor dx = allocate_like_if(wanted[0], x),
+               dbias = call.channels.totals_if(wanted[3] && present(bias));
+  const auto [dalpha, da] = present(bias)
+                                ? call.backward(biased, wanted, {x, grad}, dx, {data_or_null(dbias)})
+                                : call.backward(Plain{}, wanted, {x, grad}, dx);
+  return defined_only({dx, dalpha, da, as_gradient_of(bias, dbias)});
+}
+
+py::object entry(py::handle x_, py::handle alpha_, py::handle a_, py::handle bias_, py::handle dim_,
+                 py::handle inplace_) {
+  HANDLE_TH_ERRORS
+  static const auto op = find_op("tanhexp"), inplace_op = find_op("tanhexp_");
+  Parser parse;
+  const Tensor x = parse.input(x_);
+  const auto [alpha, alpha_value] = parse.coefficient(alpha_);
+  const auto [a, a_value] = parse.coefficient(a_);
+  const OptionalTensor bias = parse.tensor(bias_);
+  const int64_t dim = parse.integer(dim_);
+  const bool inplace = parse.flag(inplace_);
+  if (!parse.plain() || !is_valid(x, {alpha, a, alpha_value, a_value}, bias, dim)) return py::none();
+  const Stack stack = call(inplace ? inplace_op : op, x, alpha, a, bias, alpha_value, a_value, dim);
+  return inplace ? py::reinterpret_borrow<py::object>(x_) : result_of(stack);
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+const Registration registration([](Registry& registry) {
+  registry.op("tanhexp", Autograd::kRecord, TORCH_FN(forward));
+  registry.op("tanhexp_", Autograd::kRecordInPlace, TORCH_FN(in_place));
+  registry.op("tanhexp_backward", Autograd::kUseComposite, TORCH_FN(backward));
+  registry.entry("tanhexp", &entry);
+});
+
+}  // namespace
+}  // namespace tanhexp::activation

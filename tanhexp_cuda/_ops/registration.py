@@ -1,0 +1,108 @@
+"""Defines the dispatcher ops in Python, so that they exist with no compiler. C++ only implements them."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._channels import cast
+from ..reference import CAREFUL, Careful
+from .description import Elementwise, Kind, Op
+from .transforms import batching_rule, formula_for, tangent_of
+
+library = torch.library.Library("tanhexp_cuda", "DEF")
+
+# A trace and the old batched gradients can hold only standard ops.
+_STANDARD_OPS_KEYS = ("Batched", "Tracer")
+_FUNC_TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
+
+# jit.trace warns of every `if` on a size. Ours, like those that torch silences in its own code, are checks.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"tanhexp_cuda\.")
+
+
+def define(
+    name: str,
+    signature: str,
+    fake: Callable[..., Any],
+    composite: Callable[..., Any] | None = None,
+    *,
+    has_batching_rule: bool = False,
+    mutates: bool = False,
+) -> None:
+    """An op that has a kernel. `composite` takes a formula, and then the op's arguments."""
+    library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.register_fake(f"tanhexp_cuda::{name}", fake, lib=library)
+    if composite is None:
+        return
+    on_best_formula = _define_composite(f"{name}_composite", signature, composite)
+    for key in _STANDARD_OPS_KEYS:
+        library.impl(name, partial(composite, CAREFUL), key)
+    if not has_batching_rule:
+        library.impl(name, on_best_formula, _FUNC_TRANSFORMS_KEY)
+    if mutates:
+        # torch's own handling of lazily negated views assumes that a mutating op returns what it mutated.
+        library.impl(name, on_best_formula, "Negative")
+
+
+def _define_composite(name: str, signature: str, composite: Callable[..., Any]) -> Callable[..., Any]:
+    def on_best_formula(*flat: Any) -> Any:
+        return composite(formula_for(flat), *flat)
+
+    library.define(name + signature)
+    for key in ("CompositeImplicitAutograd", _FUNC_TRANSFORMS_KEY):
+        library.impl(name, on_best_formula, key)
+    for key in _STANDARD_OPS_KEYS:
+        library.impl(name, partial(composite, CAREFUL), key)
+    return on_best_formula
+
+
+def schema_arguments(op: Op) -> str:
+    """Without the type of x."""
+    tensors = [
+        name if name == "x" else f"Tensor{'' if name in op.required else '?'} {name}" for name in op.tensors
+    ]
+    options = [f"{kind} {name}" for name, kind in op.options.items()]
+    return ", ".join([*tensors, "float alpha_value", "float a_value", *options])
+
+
+def define_op(op: Op) -> None:
+    def forward(formula: Careful, *flat: Any) -> Tensor:
+        return op.forward(formula, op.differentiable_arguments(op.unflatten(flat)))
+
+    def backward(formula: Careful, grad: Tensor, *flat: Any) -> list[Tensor]:
+        given, wanted = op.unflatten(flat[:-1]), op.wanted_names(flat[-1])
+        gradients = op.backward(formula, grad, op.differentiable_arguments(given), wanted)
+        return [cast(gradients[name], given[name].dtype) for name in wanted]
+
+    def fake_forward(*flat: Any) -> Tensor:
+        return torch.empty_like(op.like_output(op.unflatten(flat)))
+
+    def fake_backward(grad: Tensor, *flat: Any) -> list[Tensor]:
+        given = op.unflatten(flat[:-1])
+        # The kernels write every full-size gradient in x's layout.
+        likes = ("x" if op.tensors[name] is Kind.FULL_SIZE else name for name in op.wanted_names(flat[-1]))
+        return [torch.empty_like(given[name]) for name in likes]
+
+    arguments = f"Tensor {schema_arguments(op)}"
+    elementwise = isinstance(op, Elementwise)
+    define(op.name, f"({arguments}) -> Tensor", fake_forward, forward, has_batching_rule=elementwise)
+    backward_signature = f"(Tensor grad, {arguments}, bool[] wanted) -> Tensor[]"
+    if op.has_backward_kernel:
+        define(f"{op.name}_backward", backward_signature, fake_backward, backward)
+    else:
+        _define_composite(f"{op.name}_backward", backward_signature, backward)
+    if isinstance(op, Elementwise):
+        torch.library.register_vmap(f"tanhexp_cuda::{op.name}", partial(batching_rule, op), lib=library)
+        if op.has_tangent:
+            signature = f"(Tensor?[] tangents, {arguments}) -> Tensor"
+            _define_composite(f"{op.name}_tangent", signature, partial(tangent_of, op))
+    op.define_helpers()
+
+
+# A copy that Inductor cannot remove. It drops a clone, and then saves for backward what is about to change.
+define("snapshot", "(Tensor x) -> Tensor", torch.empty_like, lambda _, x: x.clone())
+library.impl("snapshot", Tensor.clone, "CompositeExplicitAutograd")
+torch.library.register_autograd("tanhexp_cuda::snapshot", lambda _, grad: grad, lib=library)
