@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TypeVar
@@ -86,8 +86,15 @@ def precompile(work: Callable[[Item], None], items: Sequence[Item], options: arg
     context = multiprocessing.get_context("spawn")
     settings = (options.threads or torch.get_num_threads(), options.compile_backend)
     with ProcessPoolExecutor(options.precompile, context, _start_worker, settings) as pool:
-        for future in tqdm([pool.submit(work, item) for item in items], "compiling", disable=None):
+        for future in tqdm([pool.submit(_compile, work, item) for item in items], "compiling", disable=None):
             future.result()
+
+
+def _compile(work: Callable[[Item], None], item: Item) -> None:
+    # The processes share one GPU. What does not fit now is compiled when it is timed.
+    with suppress(torch.OutOfMemoryError):
+        work(item)
+    torch.cuda.empty_cache()
 
 
 def _start_worker(threads: int, compile_backend: str | None) -> None:

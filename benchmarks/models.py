@@ -85,7 +85,6 @@ def compile_variant(network_and_variant: tuple[str, str], options: argparse.Name
     network, variant = network_and_variant
     torch.compiler.reset()
     Trainer(network, "compiled", variant, options)
-    torch.cuda.empty_cache()  # the other processes need the memory
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
