@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor, nn
 
-OPS = ("plain", "bias", "gate", "packed_gate", "batch_norm", "batch_norm_add")
+OPS = ("plain", "bias", "gate", "packed_gate", "batch_norm", "batch_norm_add", "group_norm", "group_norm_add")
 FORMS = ("fixed", "learned", "per_channel")
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 PERMUTED_LAYOUTS = ("contiguous", "channels_last", "transposed")
@@ -35,6 +35,8 @@ _PASSES = {
     "packed_gate": (3, 3, 5),
     "batch_norm": (2, 3, 5),
     "batch_norm_add": (3, 4, 7),
+    "group_norm": (3, 3, 5),
+    "group_norm_add": (4, 4, 7),
 }
 
 Tensors = dict[str, Tensor]
@@ -57,6 +59,7 @@ class Case:
     inference: bool = False
     inplace: bool = False
     use: str = "first"
+    groups: int = 32  # of a GroupNorm
 
     def __post_init__(self) -> None:
         rank = len(self.shape)
@@ -67,7 +70,7 @@ class Case:
             "dim is out of range": has_channels and not -rank <= self.dim < rank,
             "channels_last needs 3 or more dimensions": self.layout == "channels_last" and rank < 3,
             "transposed needs 2 or more dimensions": self.layout == "transposed" and rank < 2,
-            "BatchNorm takes 2 to 5 dimensions": self.normalises and rank > 5,
+            "a norm takes 2 to 5 dimensions": self.normalises and rank > 5,
             "only plain and bias run in place": self.inplace and (self.gated or self.normalises),
             "compiling needs a compiler": self.compiled and self.use == "no_kernels",
             "bias has no module": self.module and self.op == "bias",
@@ -87,8 +90,10 @@ class Case:
         for fault, found in faults.items():
             if found:
                 raise ValueError(f"{self}: {fault}")
-        if self.normalises and self.elements == self.channels:
-            raise ValueError(f"{self}: BatchNorm needs more than one value per channel")
+        if self.grouped and self.channels % self.groups:
+            raise ValueError(f"{self}: {self.groups} groups do not divide the channels")
+        if self.normalises and self.values_per_mean == 1:
+            raise ValueError(f"{self}: a norm needs more than one value for each mean")
 
     def __str__(self) -> str:
         words = [self.op, self.form, "x".join(map(str, self.shape)), self.dtype]
@@ -96,7 +101,7 @@ class Case:
             value = getattr(self, option.name)
             if value != option.default:
                 flag = option.name if value is True else value
-                named = option.name in ("dim", "gradient", "use")
+                named = option.name in ("dim", "gradient", "use", "groups")
                 words.append(f"{option.name}={value}" if named else flag)
         return " ".join(words)
 
@@ -110,7 +115,20 @@ class Case:
 
     @property
     def normalises(self) -> bool:
-        return self.op in ("batch_norm", "batch_norm_add")
+        return "norm" in self.op
+
+    @property
+    def grouped(self) -> bool:
+        return self.op.startswith("group_norm")
+
+    @property
+    def group_size(self) -> int:
+        """How many channels share a norm's moments."""
+        return self.channels // self.groups if self.grouped else 1
+
+    @property
+    def values_per_mean(self) -> int:
+        return self.elements // (self.shape[0] * self.groups if self.grouped else self.channels)
 
     @property
     def channel_dim(self) -> int:
@@ -182,7 +200,7 @@ def make_tensors(case: Case, device: torch.device) -> Tensors:
         tensors["x"][..., :channels] += case.centre
     else:
         tensors = {"x": normal(shape, case.layout, 0.0 if case.normalises else case.centre)}
-    if case.op in ("gate", "batch_norm_add"):
+    if case.op == "gate" or case.op.endswith("_add"):
         tensors["other"] = normal(shape, case.layout)
     if case.form != "fixed":
         length = channels if case.form == "per_channel" else 1
@@ -195,7 +213,7 @@ def make_tensors(case: Case, device: torch.device) -> Tensors:
     for name, tensor in tensors.items():
         is_input = name in ("x", "other")
         tensors[name] = tensor.detach().requires_grad_() if is_input else nn.Parameter(tensor)
-    if case.normalises:
+    if case.normalises and not case.grouped:
         tensors |= {"mean": uniform(channels, 0.0), "var": uniform(channels, 1.0)}
 
     layout = case.layout if case.layout in PERMUTED_LAYOUTS else "contiguous"

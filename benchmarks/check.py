@@ -30,12 +30,12 @@ def check(case: Case, tensors: Tensors) -> None:
     if case.op == "packed_gate":
         plain, tensors, ours = replace(plain, op="gate"), _unpacked(tensors), _unpacked(ours)
 
-    # A large case is checked in pieces. BatchNorm can only be cut between channels.
+    # A large case is checked in pieces. A norm can only be cut between its groups of channels.
     # Per-sample gradients keep their batch whole.
     first = int(case.use == "vmap_grad")
     dim = case.channel_dim if case.normalises else case.shape.index(max(case.shape[first:]), first)
     size = case.shape[dim]
-    step = max(1, _PIECE * size // case.elements)
+    step = max(1, _PIECE * size // case.elements // case.group_size) * case.group_size
 
     def piece(name: str, tensor: Tensor, start: int) -> Tensor:
         if name in _FULL_SIZE:

@@ -84,6 +84,11 @@ def _our_function(case: Case, tensors: Tensors) -> Function:
     other, bias = tensors.get("other"), tensors.get("bias")
     if case.gated:
         return lambda x: tanhexp_cuda.tanhexp_glu(x, other, alpha=alpha, a=a)
+    if case.grouped:
+        groups, weight = case.groups, tensors["weight"]
+        return lambda x: tanhexp_cuda.functional.group_norm_tanhexp(
+            x, groups, weight, bias, alpha=alpha, a=a, residual=other
+        )
     if case.normalises:
         mean, var, weight = tensors["mean"], tensors["var"], tensors["weight"]
         training = not case.inference
@@ -127,8 +132,8 @@ def _unfused(case: Case, tensors: Tensors, activation: Function) -> Function:
 
         return packed_gate
 
-    norm = _norm_module(case, tensors) if case.module else _norm_function(case, tensors)
-    if case.op == "batch_norm":
+    norm = _norm_module(case, tensors) if case.module and not case.grouped else _norm_function(case, tensors)
+    if "other" not in tensors:
         return lambda x: activation(norm(x))
     residual = tensors["other"]
     return lambda x: activation(norm(x) + residual)
@@ -158,12 +163,21 @@ def _native(name: str, case: Case, tensors: Tensors) -> Layer:
 
 
 def _norm_function(case: Case, tensors: Tensors) -> Function:
-    mean, var, weight, bias = (tensors[name] for name in ("mean", "var", "weight", "bias"))
+    weight, bias = tensors["weight"], tensors["bias"]
+    if case.grouped:
+        # The check passes some of the channels. On CUDA the parameters must have x's dtype.
+        groups = len(weight) // case.group_size
+        return lambda x: F.group_norm(x, groups, weight.to(x.dtype), bias.to(x.dtype))
+    mean, var = tensors["mean"], tensors["var"]
     training = not case.inference
     return lambda x: F.batch_norm(x, mean, var, weight, bias, training)
 
 
 def _norm_module(case: Case, tensors: Tensors) -> Any:
+    if case.grouped:
+        group_norm = nn.GroupNorm(case.groups, case.channels)
+        _assign(group_norm, weight=tensors["weight"], bias=tensors["bias"])
+        return group_norm
     norm_class = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(len(case.shape), nn.BatchNorm1d)
     norm = norm_class(case.channels, device=tensors["x"].device).train(not case.inference)
     _assign(norm, weight=tensors["weight"], bias=tensors["bias"])

@@ -6,7 +6,8 @@ With it, every combination of the given values runs:
     python -m benchmarks.kernels --shape 64x256x14x14 --op batch_norm --layout channels_last
 
 A peer is the same layer around another activation: for batch_norm, `relu` is PyTorch's own
-BatchNorm and ReLU. `floor` is clones and adds that move the bytes that the op must move.
+BatchNorm and ReLU, and for group_norm, `silu` is F.group_norm and F.silu.
+`floor` is clones and adds that move the bytes that the op must move.
 """
 
 import argparse
@@ -27,17 +28,19 @@ from benchmarks.cases import (
     Case,
     parse_shape,
 )
-from benchmarks.command import kernel_parser, run_cases
+from benchmarks.command import kernel_parser, positive, run_cases
 
-_SHARED_OPTIONS = ("dim", "values", "gradient", "module", "compiled", "inference", "inplace", "use")
+_SHARED_OPTIONS = ("dim", "values", "gradient", "module", "compiled", "inference", "inplace", "use", "groups")
 
 
 def standard_cases(device: str) -> list[Case]:
-    """Layers of ResNet-50 and of a transformer: full batches on CUDA, 1M elements on the CPU."""
+    """Layers of ResNet-50, a transformer and a UNet: full batches on CUDA, 1M elements on the CPU."""
     cuda = device == "cuda"
     planes = (256 if cuda else 5, 64, 56, 56)
     odd_planes = (256 if cuda else 10, 2048, 7, 7)
     tokens = (16384 if cuda else 256, 4096)
+    latents = (32, 320, 64, 64) if cuda else (3, 320, 32, 32)
+    one_image = (1, 128, 512, 512) if cuda else (1, 128, 90, 90)
     rows = [
         ("plain", "fixed", planes, "contiguous"),
         ("plain", "learned", planes, "contiguous"),
@@ -53,6 +56,9 @@ def standard_cases(device: str) -> list[Case]:
         ("batch_norm", "per_channel", planes, "channels_last"),
         ("batch_norm_add", "fixed", planes, "contiguous"),
         ("batch_norm_add", "fixed", planes, "channels_last"),
+        ("group_norm", "fixed", latents, "contiguous"),
+        ("group_norm", "fixed", latents, "channels_last"),
+        ("group_norm", "fixed", one_image, "contiguous"),
     ]
     cases = [Case(op, form, shape, "bfloat16", layout) for op, form, shape, layout in rows]
     return cases + [replace(case, dtype="float32") for case in (cases[:3] if cuda else cases)]
@@ -92,6 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--dtype", nargs="+", choices=DTYPES)
     add("--layout", nargs="+", choices=LAYOUTS)
     add("--dim", type=int, default=1, help="the channels of plain and bias (default: 1)")
+    add("--groups", type=positive, default=32, help="of group_norm (default: 32)")
     add("--values", choices=VALUES, default=VALUES[0], help="where the input lies")
     add("--gradient", choices=GRADIENTS, default=GRADIENTS[0], help="the incoming one's layout")
     add("--module", action="store_true", help="call modules, not functions")

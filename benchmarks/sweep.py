@@ -23,7 +23,7 @@ SHAPES_FILE = Path(__file__).with_name("shapes.csv")
 _CHANNELS = (1, 2, 3, 8, 17, 58, 64, 100, 256, 768, 1000, 4096, 11008, 50257)
 _MOST_ELEMENTS_OF_OTHER_USES = {"cpu": 4e6, "cuda": 5e7}  # the formula holds dozens of tensors
 _DRAWS_PER_CASE = 2000
-_MIN_BATCH_NORM_VALUES = 8  # per channel; with fewer, the gradient is mostly rounding error
+_MIN_NORM_VALUES = 8  # for each mean; with fewer, the gradient is mostly rounding error
 
 
 def random_cases(options: argparse.Namespace) -> list[Case]:
@@ -39,7 +39,7 @@ def random_cases(options: argparse.Namespace) -> list[Case]:
             options.min_elements <= case.elements <= options.max_elements
             and (case.dense or not options.dense)
             and (case.use == "first" or case.elements <= _MOST_ELEMENTS_OF_OTHER_USES[options.device])
-            and (not case.normalises or case.elements >= _MIN_BATCH_NORM_VALUES * case.channels)
+            and (not case.normalises or case.values_per_mean >= _MIN_NORM_VALUES)
         ):
             cases[case] = None
         if len(cases) == options.count:
@@ -56,6 +56,9 @@ def _draw_case(generator: random.Random, options: argparse.Namespace) -> Case:
     op = generator.choice(options.op)
     is_image = len(shape) > 2 and dim == 1
     channels_last = is_image and generator.random() < 0.4
+    groups = {}
+    if op.startswith("group_norm") and len(shape) > 1:  # from one group to one for each channel
+        groups["groups"] = math.gcd(shape[1], generator.choice([1, 3, 8, 32, 32, shape[1]]))
     return Case(
         op,
         generator.choice(options.form),
@@ -70,6 +73,7 @@ def _draw_case(generator: random.Random, options: argparse.Namespace) -> Case:
         inference=generator.random() < 0.2,
         inplace=op in ("plain", "bias") and generator.random() < 0.15,
         use=usually_first(options.use, 0.6),
+        **groups,
     )
 
 

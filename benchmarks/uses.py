@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from benchmarks.cases import DTYPES, FORMS, USES, Case, parse_shape
 from benchmarks.command import kernel_parser, run_cases
 
-_FUSED_OPS = ("bias", "gate", "batch_norm")
+_FUSED_OPS = ("bias", "gate", "batch_norm", "group_norm")
 _USES_OF_FUSED_OPS = ("second", "no_kernels")
 
 

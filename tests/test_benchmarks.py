@@ -1,10 +1,8 @@
 """Each benchmark command runs on tiny input, and none times a wrong result. No test judges speed."""
 
-import gzip
 import math
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -15,10 +13,7 @@ from benchmarks import (
     check,
     family,
     kernels,
-    mnist,
     models,
-    networks,
-    pinn,
     report,
     sweep,
     timing,
@@ -100,7 +95,7 @@ def test_every_op_runs_beside_its_peers(run):
     options = (
         "--shape 100x6x3x3 --form learned --layout channels_last --phases both --peers floor prelu tenth"
     )
-    rows = run(kernels, f"{options} --op {' '.join(OPS)}")
+    rows = run(kernels, f"{options} --groups 3 --op {' '.join(OPS)}")
     assert rows.groupby("op").size().to_dict() == dict.fromkeys(OPS, 4)
 
 
@@ -155,8 +150,14 @@ def test_keep_going_skips_a_wrong_case_and_still_fails(run, monkeypatch, tmp_pat
 def test_checking_in_pieces_accepts_right_results(device, monkeypatch, op, shape):
     monkeypatch.setattr(check, "_PIECE", 70)
     for form in FORMS:
-        case = Case(op, form, shape, "float64")
+        case = Case(op, form, shape, "float64", groups=shape[1])
         check.check(case, make_tensors(case, torch.device(device)))
+
+
+def test_checking_in_pieces_keeps_a_norm_s_groups_whole(device, monkeypatch):
+    monkeypatch.setattr(check, "_PIECE", 70)
+    case = Case("group_norm_add", "per_channel", (2, 12, 7), "float64", groups=4)
+    check.check(case, make_tensors(case, torch.device(device)))
 
 
 @pytest.mark.parametrize("use", USES[2:])
@@ -210,7 +211,7 @@ def test_a_promoted_formula_is_marked(run, capsys):
 
 
 def test_uses_times_every_use_beside_the_formula(run):
-    rows = run(uses, "--shape 3x4x5x5")
+    rows = run(uses, "--shape 3x32x5x5")
     assert set(rows.use) == set(USES) and set(rows.contender) == {"ours", "formula"}
     assert set(rows[rows.use == "second"].op) >= {"plain", "bias", "gate", "batch_norm"}
     assert (rows.groupby(["op", "use"]).size() == 4).all() and (rows.peak_bytes > 0).all()
@@ -219,8 +220,8 @@ def test_uses_times_every_use_beside_the_formula(run):
 @pytest.mark.parametrize("use", USES[1:])
 def test_no_use_is_timed_with_a_wrong_result(run, monkeypatch, use):
     spoil(monkeypatch, "plain", lambda y: y + 0.01 * y**3)
-    with pytest.raises(SystemExit, match=f"plain fixed 3x4x5 float32 use={use}: .* is wrong"):
-        run(uses, f"--shape 3x4x5 --use {use}")
+    with pytest.raises(SystemExit, match=f"plain fixed 3x32x5 float32 use={use}: .* is wrong"):
+        run(uses, f"--shape 3x32x5 --use {use}")
 
 
 def test_no_kernels_means_none_and_only_for_that_case(run, monkeypatch, device):
@@ -228,24 +229,6 @@ def test_no_kernels_means_none_and_only_for_that_case(run, monkeypatch, device):
     spoil(monkeypatch, "plain", lambda y: backends.append(tanhexp_cuda.backend(device)) or y)
     run(kernels, "--shape 4x6 --form fixed --use no_kernels")
     assert set(backends) == {"reference"} != {tanhexp_cuda.backend(device)}
-
-
-def test_the_pinn_is_given_a_solution_of_its_equation():
-    points = torch.rand(50, 2, dtype=torch.float64, requires_grad=True)
-    assert pinn.residual(pinn.solution(points), points).abs().max() < 1e-12
-    assert pinn.residual(2 * pinn.solution(points), points).abs().max() > 0.1
-
-
-def test_the_pinn_approaches_the_solution_as_the_formula_does(device, tmp_path):
-    pinn.main(["--device", device, "--points", "64", "--steps", "60", "--csv", str(tmp_path / "pinn.csv")])
-    errors = pd.read_csv(tmp_path / "pinn.csv").pivot(index="form", columns="variant", values="error")
-    assert errors.ours.max() < 0.2 and list(errors.ours) == pytest.approx(list(errors.formula), rel=0.05)
-
-
-def test_a_wrong_pinn_is_not_timed(monkeypatch):
-    monkeypatch.setitem(pinn._ACTIVATIONS, ("fixed", "ours"), torch.nn.Mish)
-    with pytest.raises(check.WrongResult, match="the fixed network's gradient is wrong"):
-        pinn.main(["--points", "64", "--steps", "1"])
 
 
 def test_calls(run, capsys):
@@ -284,52 +267,6 @@ def test_models(run, tmp_path, capsys):
     assert list(losses.index) == ["native", "formula", "ours", "fused", "per_channel"]
     assert list(losses[1:]) == pytest.approx([losses.formula] * 4, abs=2e-3)
     assert "speed over native" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(("network", "shape"), [("llama", (2, 3, 32)), ("unet", (2, 3, 8, 8))])
-def test_converted_networks_equal_the_formula(monkeypatch, network, shape):
-    monkeypatch.setattr(networks.Llama, "WIDTH", 32)
-    x = torch.randn(shape)
-
-    def gradient(variant):
-        torch.manual_seed(0)
-        return torch.autograd.grad(networks.make_variant(network, variant, x)(x.requires_grad_()).sum(), x)[0]
-
-    expected = gradient("formula")
-    tolerance = 1e-4 * expected.abs().max()
-    assert (gradient("native") - expected).abs().max() > 10 * tolerance
-    for variant in ("ours", "fused", "per_channel"):
-        torch.testing.assert_close(gradient(variant), expected, rtol=0, atol=tolerance)
-
-
-def write_digits(tmp_path):
-    """Files in MNIST's format, which a few steps can learn."""
-    labels = np.arange(256, dtype=np.uint8) % 10
-    images = np.random.default_rng(0).integers(50, size=(256, 28, 28), dtype=np.uint8)
-    images[np.arange(256), 4 + 2 * labels] = 255  # the label is the row of a bright line
-    for split in ("train", "t10k"):
-        (tmp_path / f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.tobytes()))
-        (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
-
-
-def test_mnist(device, tmp_path, capsys):
-    write_digits(tmp_path)
-    mnist.main([str(tmp_path), "--device", device, "--plot", str(tmp_path / "loss.png")])
-    table = [line.split("|") for line in capsys.readouterr().out.splitlines()[-3:]]
-    assert [row[1].strip() for row in table] == ["formula", "ours", "fused"]
-    assert all(float(row[4]) < math.log(10) and float(row[5]) < 0.02 for row in table)
-    assert (tmp_path / "loss.png").stat().st_size > 0
-
-
-def test_mnist_fails_below_the_accuracy_asked_for(tmp_path):
-    write_digits(tmp_path)
-    with pytest.raises(SystemExit, match=r"is below 101\.0%"):
-        mnist.main([str(tmp_path), "--epochs", "1", "--min-accuracy", "101"])
-
-
-def test_mnist_names_a_missing_file(tmp_path):
-    with pytest.raises(SystemExit, match=r"train-images-idx3-ubyte\.gz is missing"):
-        mnist.main([str(tmp_path)])
 
 
 def test_family(tmp_path):

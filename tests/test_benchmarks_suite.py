@@ -8,7 +8,7 @@ from pathlib import Path
 import filelock
 import pandas as pd
 import pytest
-from test_benchmarks import write_digits
+from test_benchmarks_networks import write_digits
 
 from benchmarks.suite import __main__ as suite
 from benchmarks.suite import runner, steps, summary

@@ -120,7 +120,8 @@ def test_a_fault_of_unaligned_input_alone(failures, monkeypatch):
 
 @pytest.mark.parametrize("op", calls.OPS)
 def test_a_fault_in_any_op(device, monkeypatch, op):
-    function = "tanhexp_glu" if "gate" in op else "batch_norm_tanhexp" if "batch norm" in op else "tanhexp"
+    functions = {"gate": "tanhexp_glu", "batch": "batch_norm_tanhexp", "group": "group_norm_tanhexp"}
+    function = next((functions[word] for word in op.split() if word in functions), "tanhexp")
     spoil(monkeypatch, lambda y, *_: y * 1.001, function)
     monkeypatch.setattr(calls, "OPS", {op: calls.OPS[op]})
     first_call = itertools.islice(derivatives.findings(torch.device(device)), 80)

@@ -17,6 +17,7 @@ FORMS = ("per channel", "learned", "fixed")
 STORAGES = ("aligned", "unaligned", "rows with gaps")
 FULL_SIZE = ("x", "up", "residual")
 STATISTICS = ("mean", "var")
+GROUPS = 2
 
 _AFFINE = ("x", "weight", "bias")
 # The tensors that each op takes, beside alpha and a.
@@ -30,6 +31,8 @@ OPS = {
     "batch norm + residual": (*_AFFINE, "residual"),
     "eval batch norm": (*_AFFINE, *STATISTICS),
     "eval batch norm + residual": (*_AFFINE, *STATISTICS, "residual"),
+    "group norm": _AFFINE,
+    "group norm + residual": (*_AFFINE, "residual"),
 }
 
 
@@ -81,6 +84,10 @@ def call(op: str, tensors: Tensors, layout: Layout, storage: str, eps: float) ->
     x, weight, bias, residual = given["x"], given.get("weight"), given.get("bias"), given.get("residual")
     if op == "gate":
         return functional.tanhexp_glu(x.mT, given["up"].mT, alpha=alpha, a=a).mT
+    if "group norm" in op:
+        return functional.group_norm_tanhexp(
+            x, GROUPS, weight, bias, eps, alpha=alpha, a=a, residual=residual
+        )
     if "batch norm" in op:
         mean, var = given.get("mean"), given.get("var")
         return functional.batch_norm_tanhexp(

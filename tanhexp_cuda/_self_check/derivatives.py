@@ -111,6 +111,8 @@ def _typed(op: str, tensors: Tensors) -> Tensor:
         z = (z - tensors["mean"]) / (tensors["var"] + _EPS).sqrt()
     elif "batch norm" in op:
         z = _standardized(z, (0, 2))
+    elif "group norm" in op:
+        z = _standardized(z.unflatten(1, (calls.GROUPS, -1)), (2, 3)).flatten(1, 2)
     z = z * tensors.get("weight", 1) + tensors.get("bias", 0) + tensors.get("residual", 0)
     return z * torch.tanh(torch.exp(tensors.get("alpha", 1) * z) + tensors.get("a", 0)) * tensors.get("up", 1)
 
