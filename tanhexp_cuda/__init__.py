@@ -2,13 +2,14 @@
 
 from ._native.loader import backend
 from .batch_norm import BatchNormTanhExp
-from .functional import batch_norm_tanhexp, tanhexp, tanhexp_glu
+from .functional import batch_norm_tanhexp, group_norm_tanhexp, tanhexp, tanhexp_glu
 from .fuse import fuse, unfuse
 from .modules import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, TanhExpGLU
 from .optim import parameter_groups
 from .replace import replace_activations
 from .replace.pretrained import from_pretrained
 from .sharding import shard_activations
+from .summary import summary
 
 __version__ = "0.2.0"
 
@@ -22,9 +23,11 @@ __all__ = [
     "batch_norm_tanhexp",
     "from_pretrained",
     "fuse",
+    "group_norm_tanhexp",
     "parameter_groups",
     "replace_activations",
     "shard_activations",
+    "summary",
     "tanhexp",
     "tanhexp_glu",
     "unfuse",

@@ -1,11 +1,17 @@
 """The manual's pages on the API and on converting say what the package does."""
 
 import inspect
+import os
 import re
+import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+import matplotlib
 import pytest
 import torch
+from PIL import Image
 
 import tanhexp_cuda
 
@@ -16,17 +22,61 @@ def code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.filterwarnings("error:.*(replace_activations|example_inputs)")
-def test_the_converting_page_runs(tmp_path, monkeypatch):
+def run(blocks):
+    names = {"__name__": __name__}
+    exec(compile("\n".join(blocks), "<the manual>", "exec"), names)
+    return names
+
+
+@pytest.mark.filterwarnings("error:replace_activations")
+def test_the_converting_page_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    page = {"__name__": __name__}
-    code = compile("\n".join(code_blocks("converting.md", "python")), "<converting.md>", "exec")
+    matplotlib.use("Agg")
     # Inductor would spend minutes on the models' own layers; other tests run it on ours.
     with torch.compiler.set_stance(force_backend="aot_eager"):
-        exec(code, page)
-    for trained in (page["model"].layer1[0].relu[1], page["restored"].model.layers[0].mlp.act_fn):
-        assert (trained.alpha != 1).any()
-    assert {"resnet.pt", "resnet.pt2", "resnet.onnx", "llama"} <= {path.name for path in tmp_path.iterdir()}
+        page = run(code_blocks("converting.md", "python"))
+    assert page["accuracy"] > 0.8
+    assert page["restored"].layer1[0].act2.a.any()
+    assert {"curves.png", "resnet.pt", "resnet.pt2", "resnet.onnx"} <= {p.name for p in tmp_path.iterdir()}
+    (shown,) = code_blocks("converting.md", "text")
+    assert set(shown.splitlines()) - {"..."} <= set(capsys.readouterr().out.splitlines())
+
+
+@pytest.mark.filterwarnings("error:replace_activations")
+def test_the_transformers_and_peft_recipes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = run(code_blocks("libraries.md", "python")[:2])
+    base, adapted = (page[name].transformer.h[0].mlp.act.alpha for name in ("restored", "reloaded"))
+    assert (base != 1.7).any()
+    assert (adapted != base).any()
+
+
+@pytest.mark.skipif(not find_spec("ultralytics"), reason="needs ultralytics")
+def test_the_yolo_recipe(tmp_path):
+    """In a process of its own, because importing ultralytics patches torch and other libraries."""
+    for folder in ("images", "labels", "settings/Ultralytics"):
+        (tmp_path / folder).mkdir(parents=True)
+    for index in range(4):
+        image = Image.new("RGB", (64, 64))
+        image.paste("white", (16, 16, 48, 48))
+        image.save(tmp_path / f"images/{index}.png")
+        (tmp_path / f"labels/{index}.txt").write_text("0 0.5 0.5 0.5 0.5\n")
+    (tmp_path / "data.yaml").write_text(f"path: {tmp_path}\ntrain: images\nval: images\nnames: [square]\n")
+    # Without a font there, ultralytics would download one.
+    font = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
+    (tmp_path / "settings/Ultralytics/Arial.ttf").write_bytes(font.read_bytes())
+    script = [
+        "from ultralytics.cfg import DEFAULT_CFG, DEFAULT_CFG_DICT",
+        "quick = {'plots': False, 'amp': False, 'device': 'cpu', 'project': 'runs'}",
+        "DEFAULT_CFG_DICT.update(quick), vars(DEFAULT_CFG).update(quick)",
+        code_blocks("libraries.md", "python")[2],
+        "kinds = [type(module).__name__ for module in trained.model.modules()]",
+        "assert 'TanhExp' in kinds and 'SiLU' not in kinds",
+        "assert len(trained('images/0.png')) == 1",
+    ]
+    offline = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": str(tmp_path / "settings")}
+    environment = {**os.environ, **offline, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    subprocess.run([sys.executable, "-c", "\n".join(script)], cwd=tmp_path, env=environment, check=True)
 
 
 def test_the_api_page_has_every_public_signature():

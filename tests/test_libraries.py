@@ -4,7 +4,6 @@ import copy
 from collections import Counter
 from functools import partial
 
-import accelerate
 import pytest
 import timm
 import torch
@@ -14,6 +13,7 @@ from timm.layers import get_act_layer
 from torch import nn
 from torch.testing import assert_close
 from torchvision import models
+from torchvision.models.feature_extraction import create_feature_extractor
 from transformers.activations import ACT2FN
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
@@ -198,6 +198,27 @@ def test_whispers_functional_calls_are_reported():
         replace_activations(encoder, example_inputs=torch.randn(1, 2, 8))
 
 
+def test_a_diffusion_unets_functional_calls_are_reported():
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+    sizes = {"cross_attention_dim": 4, "attention_head_dim": 2, "norm_num_groups": 2, "layers_per_block": 1}
+    model = diffusers.UNet2DConditionModel(block_out_channels=[4], **blocks, **sizes)
+    inputs = (torch.randn(1, 4, 4, 4), 1, torch.randn(1, 2, 4))
+    with pytest.warns(UserWarning) as caught:
+        replace_activations(model, LazyLearnableTanhExp, example_inputs=inputs)
+    functional, saving = (str(w.message) for w in caught if "replace_activations" in str(w.message))
+    assert "calls to F.gelu in down_blocks.0.attentions.0.transformer_blocks.0.ff.net.0," in functional
+    assert "changed UNet2DConditionModel, whose from_pretrained" in saving
+    assert model(*inputs).sample.shape == (1, 4, 4, 4)
+
+
+def test_torchvisions_feature_extractor_gives_the_second_call_of_a_relu():
+    """The manual says so."""
+    block, x = models.resnet.BasicBlock(2, 2).eval(), torch.randn(1, 2, 3, 3)
+    extractor = create_feature_extractor(replace_activations(nn.Sequential(block)), ["0.relu"])
+    assert_close(extractor(x)["0.relu"], block(x))
+
+
 @pytest.mark.parametrize("kind", [LearnableTanhExp, LazyLearnableTanhExp])
 def test_mixtral_runs_whichever_experts_are_hit(kind):
     config = transformers.MixtralConfig(
@@ -229,7 +250,7 @@ def test_an_offloaded_model_runs(with_example):
     model = llama().eval()
     tokens = example_for(model)
     expected = logits(replace_activations(copy.deepcopy(model)), tokens)
-    accelerate.cpu_offload(model, execution_device=torch.device("cpu"))
+    pytest.importorskip("accelerate").cpu_offload(model, execution_device=torch.device("cpu"))
     replace_activations(model, LearnableTanhExp, example_inputs=tokens if with_example else None)
     assert_close(logits(model, tokens), expected)
     assert model.lm_head.weight.is_meta

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from functools import partial
 
-import peft
 import pytest
 import torch
 import transformers
@@ -141,6 +140,14 @@ def test_a_later_change_is_noticed(tmp_path):
     assert assert_comes_back(model, tmp_path).transformer.h[0].mlp.act.alpha == 3
 
 
+def test_a_wrapper_around_a_layer_does_not_change_the_config():
+    model = per_channel(gpt2())
+    recorded = copy.deepcopy(model.config.tanhexp_cuda)
+    model.transformer.h[0] = nn.Sequential(model.transformer.h[0])
+    model.state_dict()
+    assert model.config.tanhexp_cuda == recorded
+
+
 def test_what_cannot_be_rebuilt_is_refused(tmp_path):
     replace_activations(gpt2(), Formula).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"tanhexp_cuda cannot rebuild networks\.Formula"):
@@ -150,6 +157,7 @@ def test_what_cannot_be_rebuilt_is_refused(tmp_path):
 
 
 def test_converting_a_peft_model_names_the_cure():
+    peft = pytest.importorskip("peft")
     model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules="all-linear"))
     with pytest.warns(UserWarning, match="convert the base model first.*modules_to_save") as caught:
         replace_activations(model, LearnableTanhExp)

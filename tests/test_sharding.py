@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
-from tanhexp_cuda import LearnableTanhExp, TanhExpGLU, shard_activations
+from tanhexp_cuda import LearnableTanhExp, TanhExpGLU, shard_activations, summary
 
 
 class Block(nn.Module):
@@ -45,6 +45,7 @@ def test_a_bfloat16_model_trains_as_it_does_unsharded(mesh):
     twin = copy.deepcopy(model)
     shard_activations(model, mesh=mesh)
     fully_shard(model, mesh=mesh)
+    assert summary(model, x).converted[0].alpha.tolist() == twin.in_place.alpha.tolist()
     outputs = [version(x) for version in (model, twin)]
     for output in outputs:
         output.sum().backward()

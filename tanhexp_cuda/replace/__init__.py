@@ -76,8 +76,7 @@ def replace_activations(
     caveats.add_for_plans(plans, seen)
     if seen is not None:
         caveats.add_for_functions(model, seen, kinds, excluded_names)
-    if plans:
-        caveats.add_for_saving(model)
+    caveats.add_for_saving(plans)
     # Before any change, because a warning may be set to raise.
     for message in caveats.messages():
         warnings.warn(message, stacklevel=2)

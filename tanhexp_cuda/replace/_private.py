@@ -1,5 +1,6 @@
 """The private names of torch that converting needs."""
 
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -15,6 +16,10 @@ _require_attributes(
 )
 
 HookTable = dict[int, Callable[..., Any]]
+
+
+def is_compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def hooks_of(module: nn.Module) -> Iterator[tuple[HookTable, int, Callable[..., Any]]]:

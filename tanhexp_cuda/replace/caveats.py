@@ -69,23 +69,27 @@ class Caveats:
             if name not in excluded and kind is not None and is_target(kind, targets):
                 self.add(f"cannot replace the calls to F.{function} in {{}}", name or type(model).__name__)
 
-    def add_for_saving(self, model: nn.Module) -> None:
-        for module in model.modules():
-            name = type(module).__name__
-            if hasattr(module, "peft_config"):
-                self.add(
-                    "changed a model with peft adapters ({}), whose files hold neither the new activations "
-                    "nor their values; convert the base model first, save it, and name the learnable "
-                    "activations in modules_to_save",
-                    name,
-                )
-                return
-            if hasattr(type(module), "save_pretrained") and not pretrained.is_transformers_model(module):
-                self.add(
-                    "changed {}, whose from_pretrained will bring the old activations back; to load it, "
-                    "build it, convert it and then load its state_dict",
-                    name,
-                )
+    def add_for_saving(self, plans: list[Plan]) -> None:
+        holders = dict.fromkeys(module for plan in plans for module in reversed(plan.site.ancestors))
+        adapted = [module for module in holders if hasattr(module, "peft_config")]
+        published = [
+            module
+            for module in holders
+            if hasattr(type(module), "save_pretrained") and not pretrained.is_transformers_model(module)
+        ]
+        if adapted:
+            self.add(
+                "changed a model with peft adapters ({}), whose files hold neither the new activations nor "
+                "their values; convert the base model first, save it, and name the learnable activations in "
+                "modules_to_save",
+                type(adapted[0]).__name__,
+            )
+        elif published:
+            self.add(
+                "changed {}, whose from_pretrained will bring the old activations back; to load it, build "
+                "it, convert it and then load its state_dict",
+                type(published[0]).__name__,
+            )
 
 
 def _listed(names: list[str]) -> str:

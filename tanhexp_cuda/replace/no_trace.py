@@ -1,7 +1,7 @@
 """Running a model, and then undoing whatever that did to it."""
 
-import copy
 import random
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,9 +14,11 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from .._torch_compat import buffers_of, tree_leaves, tree_map_only
+from ._private import is_compiler_loaded
 
 ExampleInputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
 
+_TABLES = (dict, OrderedDict, defaultdict, list, set)
 _WRITING_OPERATORS = (
     "__setitem__",
     "__iadd__",
@@ -49,6 +51,9 @@ def no_trace(model: nn.Module) -> Iterator[None]:
     """Undoes what happens to the attributes, children, buffers and weights, and to the random state."""
     with ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
         _keep_random_state(model, undo)
+        # Loading the compiler just to switch it off would take seconds.
+        if is_compiler_loaded():
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
         tensors: list[Tensor] = []
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
@@ -56,12 +61,11 @@ def no_trace(model: nn.Module) -> Iterator[None]:
             if isinstance(module, LazyModuleMixin | torch.jit.ScriptModule):
                 continue
             attributes = vars(module)
-            for table in (attributes, *attributes.values()):
-                if isinstance(table, dict | list | set) and type(table).__module__ in (
-                    "builtins",
-                    "collections",
-                ):
-                    undo.callback(_refill, table, copy.copy(table))
+            tables = [table for table in (attributes, *attributes.values()) if type(table) in _TABLES]
+            undo.callback(_refill, tables, [table.copy() if table else () for table in tables])
+            # FSDP2 leaves the root's weights gathered, and must be told before they are put back.
+            if hasattr(type(module), "unshard"):
+                undo.callback(module.reshard)  # type: ignore[arg-type]
             buffers_of(module).update(tree_map_only(Tensor, torch.clone, dict(buffers_of(module))))
             tensors += [
                 *module.parameters(recurse=False),
@@ -80,9 +84,10 @@ def _keep_random_state(model: nn.Module, undo: ExitStack) -> None:
     undo.callback(np.random.set_state, np.random.get_state())
 
 
-def _refill(table: Any, content: Any) -> None:
-    table.clear()
-    (table.extend if isinstance(table, list) else table.update)(content)
+def _refill(tables: list[Any], contents: list[Any]) -> None:
+    for table, content in zip(tables, contents, strict=True):
+        table.clear()
+        (table.extend if isinstance(table, list) else table.update)(content)
 
 
 def _memory_of(value: object) -> torch.UntypedStorage | None:

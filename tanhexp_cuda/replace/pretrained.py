@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..modules import COEFFICIENTS, LazyLearnableTanhExp, LearnableTanhExp, TanhExp
+from ..modules import COEFFICIENTS, Activation, LazyLearnableTanhExp, LearnableTanhExp, TanhExp
 from ..per_call import Caller, PerCall
 from ._private import hooks_of
 from .sites import Site
@@ -128,7 +128,14 @@ class UpdateWhenSized:
 def update_config(model: Any, *_: Any) -> None:
     """`save_pretrained` has written the config by the time it asks for the weights, so this can only warn."""
     recorded = getattr(model.config, "tanhexp_cuda", {})
-    if "peft_config" not in vars(model) and (now := _describe_all(model, list(recorded))) != recorded:
+    if "peft_config" in vars(model):
+        return
+    # A wrapper, as for checkpointing, may hide a path, and sharding may hide a size.
+    now = {**recorded, **_describe_all(model, list(recorded))}
+    for path, description in now.items():
+        if "num_parameters" in description and recorded[path].get("num_parameters"):
+            description["num_parameters"] = recorded[path]["num_parameters"]
+    if now != recorded:
         model.config.tanhexp_cuda = now
         warnings.warn(
             "tanhexp_cuda: the activations were changed after replace_activations, and the model's config "
@@ -159,15 +166,15 @@ def _describe(module: nn.Module, modules: dict[str, nn.Module]) -> Description:
             "callers": [[list(caller) for caller in callers] for callers in module.callers],
             "only_forward": module.only_forward,
         }
-    if kind is TanhExp:
-        values = {name: float(getattr(module, name)) for name in COEFFICIENTS}
-        return {"class": "TanhExp", "inplace": module.inplace, **values}
-    if isinstance(module, LearnableTanhExp) and kind in (LearnableTanhExp, LazyLearnableTanhExp):
-        values = {
-            n: module.initial[n] if n in module.learn else float(getattr(module, n)) for n in COEFFICIENTS
-        }
-        shape = {"num_parameters": module.num_parameters, "dim": module.dim, "learn": list(module.learn)}
-        return {"class": "LearnableTanhExp", "inplace": module.inplace, **values, **shape}
+    if isinstance(module, TanhExp | LearnableTanhExp) and kind.forward is Activation.forward:
+        values = {name: getattr(module, name) for name in COEFFICIENTS}
+        options: Description = {"class": "TanhExp"}
+        if isinstance(module, LearnableTanhExp):
+            values.update({name: module.initial[name] for name in module.learn})
+            options = {"class": "LearnableTanhExp", "learn": list(module.learn)}
+            options.update(num_parameters=module.num_parameters, dim=module.dim)
+        if all(torch.as_tensor(value).numel() == 1 for value in values.values()):
+            return {**options, "inplace": module.inplace, **{name: float(v) for name, v in values.items()}}
     if kind.__module__ == "torch.nn.modules.activation" and not module.state_dict():
         return {
             "class": kind.__name__,
