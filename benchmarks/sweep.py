@@ -23,7 +23,8 @@ SHAPES_FILE = Path(__file__).with_name("shapes.csv")
 _CHANNELS = (1, 2, 3, 8, 17, 58, 64, 100, 256, 768, 1000, 4096, 11008, 50257)
 _MOST_ELEMENTS_OF_OTHER_USES = {"cpu": 4e6, "cuda": 5e7}  # the formula holds dozens of tensors
 _DRAWS_PER_CASE = 2000
-_MIN_NORM_VALUES = 8  # for each mean; with fewer, the gradient is mostly rounding error
+# For each mean. With fewer, a norm's first or second derivative is mostly rounding error.
+_MIN_NORM_VALUES = {"first": 8, "no_kernels": 8, "second": 64}
 
 
 def random_cases(options: argparse.Namespace) -> list[Case]:
@@ -39,7 +40,7 @@ def random_cases(options: argparse.Namespace) -> list[Case]:
             options.min_elements <= case.elements <= options.max_elements
             and (case.dense or not options.dense)
             and (case.use == "first" or case.elements <= _MOST_ELEMENTS_OF_OTHER_USES[options.device])
-            and (not case.normalises or case.values_per_mean >= _MIN_NORM_VALUES)
+            and (not case.normalises or case.values_per_mean >= _MIN_NORM_VALUES[case.use])
         ):
             cases[case] = None
         if len(cases) == options.count:

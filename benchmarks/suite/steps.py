@@ -104,7 +104,7 @@ _RESNET_COMPILED = _timing(
     "models",
     "--model resnet50 --mode compiled",
     cuda="--variant native fused per_channel",
-    cpu="--variant native fused --threads 2",
+    cpu="--variant native formula fused --threads 2",
     tiny=_TINY_MODELS,
 )
 _SWEEP = _timing(
@@ -132,7 +132,7 @@ _MODELS_COMPILED = _timing(
     "models",
     "--mode compiled",
     cuda="--model llama unet lenet mobilenet_v3 --variant native formula fused",
-    cpu="--model llama lenet --variant native formula fused --threads 2",
+    cpu="--model llama unet lenet --variant native formula fused --threads 2",
     tiny=_TINY_MODELS,
 )
 
