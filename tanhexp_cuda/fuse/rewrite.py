@@ -275,13 +275,16 @@ class _Rewriter(ast.NodeTransformer):
             self.calls_a_layer |= nested.calls_a_layer
         return node
 
-    def _runs_later(self, node: ast.expr) -> ast.AST:
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
+        node.generators[0].iter = _chain("real", node, self.visit(node.generators[0].iter))
+        return node
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
         return ast.copy_location(ast.BoolOp(ast.Or(), [_chain("settle", node), node]), node)
 
     def _unchanged(self, node: ast.AST) -> ast.AST:
         return node
 
-    visit_Lambda = visit_GeneratorExp = _runs_later
     visit_AsyncFunctionDef = visit_ClassDef = visit_MatchValue = visit_MatchClass = visit_MatchMapping = (
         _unchanged
     )

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 _MODES = {"autocast", "enable_grad", "inference_mode", "no_grad", "record_function", "set_grad_enabled"}
 
 
@@ -32,7 +32,7 @@ def assigned_name(statement: ast.stmt) -> str | None:
 
 
 def unshared_variables(function: ast.FunctionDef) -> set[str]:
-    """The arguments and plainly assigned variables that no other scope mentions."""
+    """The arguments and plainly assigned variables that no code which runs later mentions."""
     own = {argument.arg for argument in (*function.args.posonlyargs, *function.args.args)}
     shared: set[str] = set()
     for node in _own_nodes(function):
@@ -40,8 +40,10 @@ def unshared_variables(function: ast.FunctionDef) -> set[str]:
             own.add(name)
         elif isinstance(node, (ast.Global, ast.Nonlocal)):
             shared.update(node.names)
-        elif isinstance(node, _SCOPES + _COMPREHENSIONS):
+        elif isinstance(node, _SCOPES):
             shared.update(inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name))
+        elif isinstance(node, ast.GeneratorExp):  # Only its first iterable is read at once.
+            shared.update(_reads(node) - _reads(node.generators[0].iter))
     return own - shared
 
 
@@ -84,6 +86,8 @@ def _reads(node: ast.AST) -> Counter[str]:
         return Counter([node.id] if isinstance(node.ctx, ast.Load) else [])
     if isinstance(node, ast.IfExp):
         return _reads(node.test) + (_reads(node.body) | _reads(node.orelse))
+    if isinstance(node, _COMPREHENSIONS):  # It may read any of them again and again.
+        return Counter({name: 2 for child in ast.iter_child_nodes(node) for name in _reads(child)})
     updated = (
         [node.target.id] if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name) else []
     )
