@@ -1,11 +1,11 @@
-"""BatchNorm, an optional residual and TanhExp as one module."""
+"""A norm, an optional residual and TanhExp as one module."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from ._channels import cast
 from .fuse import layers
 from .fuse.norms import norm_named
 from .fuse.observing import note
@@ -15,8 +15,8 @@ from .modules import Activation
 class BatchNormTanhExp(nn.Module):
     """`activation(norm(x) + residual)`, without writing or saving the normalised tensor.
 
-    It is fused when `norm` is an `nn.BatchNorm1d`, `2d` or `3d`, `activation` is a TanhExp
-    module, and neither has hooks. Anything else, `nn.SyncBatchNorm` included, is called unfused.
+    It is fused when `norm` is a BatchNorm, SyncBatchNorm, GroupNorm or InstanceNorm, `activation` is a
+    TanhExp module, and neither has hooks. Anything else is called unfused.
     """
 
     def __init__(self, norm: nn.Module, activation: nn.Module) -> None:
@@ -24,7 +24,7 @@ class BatchNormTanhExp(nn.Module):
         for name, module in (("norm", norm), ("activation", activation)):
             if not isinstance(module, nn.Module):
                 raise TypeError(f"{name} must be an nn.Module instance, got {module!r}")
-        if isinstance(norm, Activation) and isinstance(activation, _BatchNorm):
+        if isinstance(norm, Activation) and norm_named(layers.forward_name(type(activation))) is not None:
             raise TypeError("the arguments are swapped: the norm comes first, then the activation")
         self.norm = norm
         self.activation = activation
@@ -39,12 +39,15 @@ class BatchNormTanhExp(nn.Module):
             reason = "it or its norm has hooks, or is excluded"
         elif not _suits_the_op(x) or (prepared := kind.prepare(norm, x)) is None:
             reason = "the fused op does not take this input"
-        elif not (residual is None or (_suits_the_op(residual) and layers.match(prepared, residual))):
+        elif residual is not None and not (
+            _suits_the_op(residual) and layers.match(x, residual, kind.output_dtype(norm, x))
+        ):
             reason = "the residual has another shape or dtype"
         elif not layers.Coefficients(activation.alpha, activation.a, activation.dim).fit(x, 1):
             reason = "its parameters lie along another dimension than the channels"
         else:
             note(activation, ("norm",) if residual is None else ("norm", "residual"), norm)
+            prepared = cast(prepared, kind.output_dtype(norm, x))
             return kind.fused(norm, prepared, alpha=activation.alpha, a=activation.a, residual=residual)
         note(activation, reason=reason)
         return activation(norm(x) if residual is None else norm(x) + residual)

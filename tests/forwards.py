@@ -153,6 +153,7 @@ AWKWARD = [
     "y = self.norm(h)\ndel y\nreturn h",
     "y = self.fixed(h)\nh.data.mul_(2)\nreturn (y * x).detach() * x",
     "return (self.fixed(h) * self.relu_(h)).detach() * x",
+    "y = self.other(h)\nwith torch.no_grad():\n y = self.act_(y) * x.sin()\nreturn y * h",
     # The fused op would mean something else.
     "return self.act(self.drop(self.norm(h)))",
     "return self.act(self.norm(h) + h + h)",

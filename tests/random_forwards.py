@@ -99,7 +99,7 @@ class Writer:
                     *(f"{v} = {w}", f"{v} = {w} = {e}", f"{v}, {w} = {w}, {e}", e, f"({v} := {e})"),
                     *(f"{v} += {e}", f"{v} *= {self.expression(1)}.tanh()", f"{v} -= 1", f"{v}[0].mul_(0.5)"),
                     *(f"kept.append({e})", "kept.append(self.norm.running_mean.clone())"),
-                    # Not train(): PyTorch's own backward of an earlier call in eval would use the later statistics.
+                    # Not train(): PyTorch's backward of an earlier call would use the later statistics.
                     self.pick(["self.flag = not self.flag", "self.norm.eval()"]),
                     f"if {self.pick(TESTS)}: {self.pick(['break', 'continue']) if in_loop else 'pass'}",
                 ]
@@ -120,6 +120,6 @@ class Writer:
                 lambda: f"with contextlib.suppress(KeyError):\n{suite()}\n    {v} = {{}}[{e} is None]",
                 lambda: f"try:\n{suite()}\n    raise KeyError\nexcept KeyError:\n{suite()}",
                 lambda: f"with {self.pick(NORMS + ACTIVATIONS[:-1])}.{self.pick(HOOKS)}:\n{suite()}",
-                lambda: f"def closure({v}):\n    {v} = {self.pick(NORMS)}({v})\n    return {e}\n{w} = closure({w})",
+                lambda: f"def f({v}):\n    {v} = {self.pick(NORMS)}({v})\n    return {e}\n{w} = f({w})",
             ]
         )()

@@ -127,7 +127,9 @@ class HalvedNorm(nn.BatchNorm1d):
         return super().forward(x) / 2
 
 
-@pytest.mark.parametrize("norm", [nn.GroupNorm(2, 4), nn.InstanceNorm1d(4), HalvedNorm(4)], ids=type)
+@pytest.mark.parametrize(
+    "norm", [nn.LayerNorm(5), nn.InstanceNorm1d(4, track_running_stats=True), HalvedNorm(4)], ids=type
+)
 def test_calls_any_other_norm(device, norm):
     check_both_modes(build(norm, TanhExp(), device), sample(device, 3, 4, 5), sample(device, 3, 4, 5))
 

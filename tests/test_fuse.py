@@ -210,6 +210,18 @@ def test_leaves_other_norms_alone(device, x):
     assert Twins(nn.Sequential(Halved(4), TanhExp()), device).fused_with(x) == []
 
 
+def test_a_subclass_of_an_activation_is_fused_unless_it_has_its_own_forward(device, x):
+    class Renamed(TanhExp):
+        pass
+
+    class Negated(TanhExp):
+        def forward(self, x):
+            return -super().forward(x)
+
+    layers = nn.BatchNorm1d(4), Renamed(), nn.BatchNorm1d(4), Negated()
+    assert Twins(nn.Sequential(*layers), device).fused_with(x) == [NORM]
+
+
 def test_without_kernels_it_is_unfused(twins, x, without_kernels):
     twins.check(x)
     assert unfused_norms(twins.fused, x) == 1

@@ -61,6 +61,20 @@ def make(scale):
     return type("Block", (Parts,), {"forward": forward})
 Block = make(3)
 """,
+    "exact classes": """
+class Base(Parts):
+    def forward(self, x):
+        return self.act(self.norm(x))
+class Stage(Base):
+    def forward(self, x, scale=1):
+        return super(self.__class__, self).forward(x * scale)
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages = nn.ModuleList([Stage(), Base(), Stage()])
+    def forward(self, x):
+        return list(stage(x, 2) if type(stage) is Stage else stage(x) for stage in self.stages)
+""",
     "other methods": """
 from __future__ import annotations
 class Block(Parts):

@@ -36,11 +36,12 @@ def test_random_forwards(device, monkeypatch):
                 break
             try:
                 with observed() as calls:
-                    assert_close(outcome(twins.fused, x, mode), expected, rtol=1e-6, atol=1e-6, equal_nan=True)
+                    assert_close(
+                        outcome(twins.fused, x, mode), expected, rtol=1e-6, atol=1e-6, equal_nan=True
+                    )
             except Exception as error:
                 raise AssertionError(f"seed {seed}, {mode.__name__}:\n{source}") from error
             compared += mode is torch.enable_grad
             fusions.update(call.fused_with for call in calls)
-    print(compared)
     assert compared > SEEDS / 4
     assert fusions == {(), ("norm",), ("norm", "residual"), ("gate",), ("bias",)}

@@ -5,7 +5,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -13,8 +13,8 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from ..modules import Activation, check_model
 from ..replace.sites import excluded, find_sites
-from .classes import fused_class, unfused_class
-from .layers import EXCLUDED, forward_name, has_own_forward
+from .classes import asks_for_a_class, fused_class
+from .layers import EXCLUDED, forward_name, has_own_forward, unfused_class
 from .norms import NORMS_WITH_ACTIVATION, norm_named
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -56,7 +56,7 @@ def unfuse(model: Model) -> Model:
     """Undo `fuse`, in place, for tools that know a block by its exact class."""
     check_model(model)
     for name, module in model.named_modules():
-        if hasattr(type(module), "_unfused_class") and unfused_class(type(module)) is None:
+        if hasattr(type(module), "_unfused_class") and unfused_class(type(module)) is type(module):
             raise ValueError(
                 f"{name or 'the model'} became a {type(module).__name__} after fuse, which "
                 "unfuse would undo: unfuse before you parametrize or shard"
@@ -69,7 +69,7 @@ def unfuse(model: Model) -> Model:
 
 def restore_fused(original: type) -> nn.Module:
     """Pickled models name this function, so its path and argument must never change."""
-    kind = original if _is_link(original) else fused_class(original)
+    kind = fused_class(original)
     if kind is not original and original in torch.serialization.get_safe_globals():
         # weights_only=True builds only allowed classes. The newline keeps any file from naming this one.
         torch.serialization.add_safe_globals([(kind, f"fused\n{id(kind)}")])
@@ -77,31 +77,27 @@ def restore_fused(original: type) -> nn.Module:
 
 
 def _restore_class(module: nn.Module) -> None:
-    if (original := unfused_class(type(module))) is not None:
+    if (original := unfused_class(type(module))) is not type(module):
         if not has_own_forward(module):
             vars(module).pop("forward", None)
         module.__class__ = original
 
 
 def _is_link(kind: type) -> bool:
-    return issubclass(kind, Activation) or norm_named(forward_name(kind)) is not None
+    """Whether `kind` is a norm or a TanhExp."""
+    name = forward_name(unfused_class(kind))
+    return issubclass(kind, Activation) or norm_named(name) is not None or name in NORMS_WITH_ACTIVATION
 
 
 def _holders_of_chains(module: nn.Module, is_in_a_holder: bool) -> Iterator[nn.Module]:
     """Each module with a norm or TanhExp at hand, and those inside it that a chain may pass through."""
-    members = [*_at_hand(module), *(module.modules() if is_in_a_holder else ())]
-    kinds = {type(member) for member in members if member is not module}
-    holds = any(_is_link(kind) or _has_own_activation(kind) for kind in kinds) or _has_own_activation(
-        type(module)
-    )
-    if holds and not type(module).__module__.startswith("tanhexp_cuda."):
+    kind: Any = type(module)
+    members = module.modules() if is_in_a_holder or asks_for_a_class(kind) else _at_hand(module)
+    holds = any(map(_is_link, {kind, *map(type, members)}))
+    if holds:
         yield module
     for child in module.children():
         yield from _holders_of_chains(child, holds)
-
-
-def _has_own_activation(kind: type) -> bool:
-    return forward_name(unfused_class(kind) or kind) in NORMS_WITH_ACTIVATION
 
 
 def _at_hand(module: nn.Module) -> Iterator[nn.Module]:

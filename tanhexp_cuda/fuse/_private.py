@@ -2,11 +2,21 @@
 
 from types import CodeType
 
+from torch import nn
+
 from .._torch_compat import _private
 
 _set_code_exec_strategy = _private("torch._C._dynamo.eval_frame:set_code_exec_strategy")
 _FrameExecStrategy = _private("torch._C._dynamo.eval_frame:_FrameExecStrategy")
 _FrameAction = _private("torch._C._dynamo.eval_frame:_FrameAction")
+
+
+BATCH_NORM_FORWARD = "torch.nn.modules.batchnorm._BatchNorm.forward"
+INSTANCE_NORM_FORWARD = "torch.nn.modules.instancenorm._InstanceNorm.forward"
+
+
+def was_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
 
 
 def compile_only_inlined(code: CodeType) -> None:

@@ -1,15 +1,16 @@
 """The subclass that `fuse` gives a module: the module's own class, with rewritten methods before it."""
 
+import dis
 import inspect
-import sys
 from abc import ABCMeta
+from collections.abc import Iterator
 from functools import cache, cached_property, update_wrapper
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
-from . import chain, layers, norms, observing, saved
+from . import chain, layers, norms, observing, results
 from ._private import compile_only_inlined
 from .chain import Chain
 from .layers import forward_name
@@ -18,57 +19,60 @@ from .rewrite import rewritten
 from .source import nested_code
 
 
-def _compile_only_inlined(*modules: ModuleType) -> None:
-    """Every layer passes through these. After a graph break they would be recompiled for each one."""
-    for module in modules:
-        classes = [value for value in vars(module).values() if isinstance(value, type)]
-        for value in (value for scope in (module, *classes) for value in vars(scope).values()):
-            if isinstance(value, FunctionType) and value.__module__ == module.__name__:
-                for code in nested_code(value.__code__):
-                    compile_only_inlined(code)
-
-
-def unfused_class(kind: type) -> type | None:
-    """The class that `kind` was made from, if `fuse` made it."""
-    return vars(kind).get("_unfused_class")
-
-
 @cache
 def fused_class(kind: Any) -> Any:
     """The subclass for modules of class `kind`, or `kind` if it has nothing to rewrite."""
-    if type(kind) not in (type, ABCMeta):
+    if type(kind) not in (type, ABCMeta) or norms.norm_named(forward_name(kind)) is not None:
         return kind
-    properties = frozenset(
-        name
-        for base in kind.__mro__
-        for name, value in vars(base).items()
-        if isinstance(value, (property, cached_property))
-    )
-    owners = [base for base in kind.__mro__ if base not in nn.Module.__mro__]
+    _keep_helpers_inlined()
+    members = (member for base in kind.__mro__ for member in vars(base).items())
+    properties = frozenset(name for name, value in members if isinstance(value, (property, cached_property)))
     if (norm := NORMS_WITH_ACTIVATION.get(forward_name(kind))) is not None:
         forward, in_chain = _norm_and_activation(norm, kind.forward)
-        methods = {next(owner for owner in owners if "forward" in vars(owner)): {"forward": forward}}
+        methods = [(kind, "forward", forward)]
     else:
         in_chain = rewritten(kind.forward, properties, continues=True)
-        methods = _rewritten_methods(owners, properties)
+        methods = [
+            (owner, name, rewritten(vars(owner)[name], properties)) for owner, name, _ in _methods(kind)
+        ]
+    # A registry of subclasses must not hear of this one.
+    namespaces: dict[type, dict[str, Any]] = {kind: {"__init_subclass__": lambda *_, **__: None}}
+    for owner, name, function in (methods := [method for method in methods if method[2]]):
+        namespaces.setdefault(owner, {})[name] = _until_patched(owner, name, function)
     if not methods:
         return kind
     # Each class's rewritten methods go just before it, so that super() reaches those of its base.
     bases: list[type] = []
-    for owner in owners:
-        namespace: dict[str, Any] = {
-            name: _until_patched(owner, name, f) for name, f in methods.get(owner, {}).items()
-        }
-        if owner is kind:  # A registry of subclasses must not hear of this one.
-            namespace["__init_subclass__"] = lambda *_, **__: None
-        if namespace:
-            bases += [type(owner.__name__, (), {**_names(owner), **namespace}), owner]
-    fused: Any = type(
-        kind.__name__, tuple(bases), {**_names(kind), "_unfused_class": kind, "__reduce_ex__": _reduce}
-    )
+    for owner in filter(namespaces.__contains__, kind.__mro__):
+        bases += [type(owner.__name__, (), {**_names(owner), **namespaces[owner]}), owner]
+    namespace = {**_names(kind), "_unfused_class": kind, "__reduce_ex__": _reduce}
+    fused: Any = type(kind.__name__, tuple(bases), namespace)
+    fused._fused_class = fused  # A later subclass, such as FSDP2's, inherits these two.
     if in_chain is not None:
         fused._call_in_chain = _in_chain_until_patched(fused, in_chain)
     return fused
+
+
+@cache
+def asks_for_a_class(kind: type) -> bool:
+    """Whether the class's `forward` uses `type()` or `__class__`, which rewriting keeps as they were."""
+    codes = (inner for _, _, code in _methods(kind) for inner in nested_code(code))
+    steps = ((step.opname, step.argval) for code in codes for step in dis.get_instructions(code))
+    return any(step in (("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__")) for step in steps)
+
+
+def _methods(kind: type) -> Iterator[tuple[type, str, CodeType]]:
+    """The methods with "forward" in their name, and the methods that those name, each with its class."""
+    owners = [base for base in kind.__mro__ if base not in nn.Module.__mro__]
+    owners = [owner for owner in owners if not owner.__module__.startswith("tanhexp_cuda.")]
+    names = list({name for owner in owners for name in vars(owner) if "forward" in name})
+    for name in names:
+        for owner in owners:
+            function = vars(owner).get(name)
+            if isinstance(function, FunctionType) and not name.startswith("__"):
+                code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+                names += {used for inner in nested_code(code) for used in inner.co_names}.difference(names)
+                yield owner, name, code
 
 
 def _names(kind: type) -> dict[str, Any]:
@@ -85,11 +89,8 @@ def _until_patched(owner: type, name: str, function: Any) -> Any:
         current = getattr(owner, name)
         return (function if current is original and current.__code__ is code else current)(*args, **kwargs)
 
-    # torch.compile keeps its cache on the code object, and TorchScript looks names up in the globals.
-    own = FunctionType(
-        method.__code__.replace(co_name=name), original.__globals__, closure=method.__closure__
-    )
-    return update_wrapper(own, original)
+    method.__code__ = method.__code__.replace(co_name=name)  # torch.compile keeps its cache on this object.
+    return update_wrapper(method, original)
 
 
 def _in_chain_until_patched(fused: Any, function: Any) -> Any:
@@ -104,33 +105,20 @@ def _in_chain_until_patched(fused: Any, function: Any) -> Any:
     return call_in_chain
 
 
-def _rewritten_methods(owners: list[type], properties: frozenset[str]) -> dict[type, dict[str, Any]]:
-    """Of the methods with "forward" in their name, and the methods that those name."""
-    methods: dict[type, dict[str, Any]] = {}
-    names = list(dict.fromkeys(name for owner in owners for name in vars(owner) if "forward" in name))
-    for name in names:
-        for owner in owners:
-            if isinstance(function := vars(owner).get(name), FunctionType) and not name.startswith("__"):
-                if (new := rewritten(function, properties)) is not None:
-                    methods.setdefault(owner, {})[name] = new
-                if code := getattr(inspect.unwrap(function), "__code__", None):
-                    names += {n for inner in nested_code(code) for n in inner.co_names}.difference(names)
-    return methods
-
-
 def _norm_and_activation(norm: Norm, original: Any) -> tuple[Any, Any]:
     def in_chain(self: Any, x: Any, *, _tanhexp_chain: Chain) -> Any:
         chain = _tanhexp_chain
         waiting = chain.normalise(norm, self, x)
         if waiting is None:
             return original(self, chain.real(x))
-        return chain.call(self.act, chain.call(self.drop, waiting))
+        for name in ("drop", "act"):
+            waiting = chain.call(getattr(self, name), waiting) if hasattr(self, name) else waiting
+        return waiting
 
     def forward(self: Any, x: Any) -> Any:
         chain = Chain()
         return chain.real(in_chain(self, x, _tanhexp_chain=chain))
 
-    forward.__wrapped__ = original  # type: ignore[attr-defined]
     return forward, in_chain
 
 
@@ -143,4 +131,18 @@ def _reduce(module: Any, protocol: Any) -> Any:
     return restore_fused, (original,), module.__getstate__()
 
 
-_compile_only_inlined(chain, layers, norms, observing, saved, sys.modules[__name__])
+@cache
+def _keep_helpers_inlined() -> None:
+    """Every layer passes through these. After a graph break they would be recompiled for each one."""
+    functions = [_in_chain_until_patched, _norm_and_activation]
+    for module in (chain, layers, norms, observing, results):
+        own = [
+            value for value in vars(module).values() if getattr(value, "__module__", "") == module.__name__
+        ]
+        functions += [
+            *own,
+            *(member for kind in own if isinstance(kind, type) for member in vars(kind).values()),
+        ]
+    for function in filter(inspect.isfunction, functions):
+        for code in nested_code(function.__code__):
+            compile_only_inlined(code)

@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._channels import any_per_channel
 from .._torch_compat import has_hooks
 from ..functional import tanhexp
+from ._private import was_compiled_in_place
 
 EXCLUDED = "_excluded_from_fuse"  # An attribute of instances, so pickles hold this name.
 
@@ -40,18 +42,17 @@ class Coefficients(NamedTuple):
 
     def fit(self, x: Tensor, dim: int) -> bool:
         """Whether `alpha` and `a`, if they are per channel, lie along `dim`."""
-        return self.dim in (dim, dim - x.dim()) or not (
-            _is_per_channel(self.alpha) or _is_per_channel(self.a)
-        )
+        return self.dim in (dim, dim - x.dim()) or not any_per_channel(self.alpha, self.a)
 
-    def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         # Nothing else can see x, so in place only saves memory. Under autograd it would cost a copy.
         inplace = self.inplace and not torch.is_grad_enabled()
         return tanhexp(x, self.alpha, self.a, dim=self.dim, bias=bias, inplace=inplace)
 
 
-def _is_per_channel(value: object) -> bool:
-    return isinstance(value, Tensor) and value.numel() != 1
+def unfused_class(kind: Any) -> Any:
+    """The class that `fuse` made `kind` from, or else `kind`."""
+    return kind._unfused_class if hasattr(kind, "_fused_class") and kind._fused_class is kind else kind
 
 
 def is_customised(module: nn.Module) -> bool:
@@ -60,7 +61,7 @@ def is_customised(module: nn.Module) -> bool:
     return (
         has_hooks(module)
         or ("forward" in attributes and has_own_forward(module))
-        or "_compiled_call_impl" in attributes
+        or was_compiled_in_place(module)
         or EXCLUDED in attributes
         or type(module).__call__ is not _MODULE_CALL
     )
@@ -85,14 +86,21 @@ def returns_its_input(layer: Any, name: str) -> bool:
     return name == _IDENTITY
 
 
+def ends_in_a_bias(layer: Any, x: Tensor) -> bool:
+    """Whether `layer(x)` is one call of a convolution function, with a bias along dimension 1."""
+    if type(layer) not in CONVOLUTIONS or layer.bias is None or layer.padding_mode != "zeros":
+        return False
+    return x.dim() == len(layer.stride) + 2 and x.is_floating_point()
+
+
 def is_plain(x: Any) -> bool:
     """False for tensor subclasses, and for what tracers pass in a tensor's place."""
     return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
 
 
-def match(x: Tensor, other: Tensor) -> bool:
-    """Whether combining the two neither broadcasts nor changes the dtype."""
-    return other.shape == x.shape and other.dtype == x.dtype and other.device == x.device
+def match(x: Tensor, other: Tensor, dtype: torch.dtype) -> bool:
+    """Whether combining `x`, as `dtype`, with `other` neither broadcasts nor changes the dtype."""
+    return other.shape == x.shape and other.dtype == dtype and other.device == x.device
 
 
 def same_layout(x: Tensor, other: Tensor) -> bool:

@@ -4,18 +4,25 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import functional
 from .._torch_compat import check_input_rank
+from ..functional import batch_norm_tanhexp, group_norm_tanhexp
+from ._private import BATCH_NORM_FORWARD, INSTANCE_NORM_FORWARD
+
+# Earlier, GroupNorm on CUDA may give a contiguous output for channels_last input.
+_CUDA_GROUP_NORM_KEEPS_LAYOUT = torch.__version__ >= "2.16"
+_BATCHED_RANKS = ((nn.InstanceNorm1d, 3), (nn.InstanceNorm2d, 4), (nn.InstanceNorm3d, 5))
 
 
 class Norm(NamedTuple):
     prepare: Callable[[Any, Tensor], Tensor | None]
-    """x in the dtype and layout of the norm's output, or None if the norm must see to x itself."""
+    """x in the layout of the norm's output, or None if only the norm itself takes or refuses it rightly."""
     fused: Callable[..., Tensor]
     """Takes the norm, x, and the keywords alpha, a and residual."""
     alone: Callable[[Any, Tensor], Tensor]
+    output_dtype: Callable[[Any, Tensor], torch.dtype] = lambda norm, x: x.dtype
     saves_input: bool = True
 
 
@@ -39,16 +46,56 @@ def _fused_batch(norm: Any, x: Tensor, **rest: Any) -> Tensor:
         if momentum is None:
             momentum = 1.0 / float(batches)
     training = norm.training or (mean is None and var is None)
-    return functional.batch_norm_tanhexp(
+    return batch_norm_tanhexp(
         x, mean, var, norm.weight, norm.bias, training, momentum or 0.0, norm.eps, **rest
     )
+
+
+def _fused_synchronised(norm: Any, x: Tensor, **rest: Any) -> Tensor:
+    if norm.training and dist.is_available() and dist.is_initialized():
+        group = norm.process_group or dist.group.WORLD
+        if dist.get_world_size(group) > 1:
+            rest["process_group"] = group
+    return _fused_batch(norm, x, **rest)
+
+
+def _prepare_group(norm: Any, x: Tensor) -> Tensor | None:
+    if x.dim() < 2 or x.shape[1] != norm.num_channels or x.numel() <= norm.num_groups:
+        return None
+    if getattr(norm, "_fast_norm", False) and torch.is_autocast_enabled(x.device.type):
+        return None  # timm then casts to dtypes of its own.
+    return x if x.is_cpu or _CUDA_GROUP_NORM_KEEPS_LAYOUT else x.contiguous()
+
+
+def _group_dtype(norm: Any, x: Tensor) -> torch.dtype:
+    is_widened = x.is_cuda and torch.is_autocast_enabled("cuda")
+    return torch.promote_types(x.dtype, torch.float32) if is_widened else x.dtype
+
+
+def _fused_group(norm: Any, x: Tensor, **rest: Any) -> Tensor:
+    return group_norm_tanhexp(x, norm.num_groups, norm.weight, norm.bias, norm.eps, **rest)
+
+
+def _prepare_instance(norm: Any, x: Tensor) -> Tensor | None:
+    is_batched = any(isinstance(norm, kind) and x.dim() == rank for kind, rank in _BATCHED_RANKS)
+    if not is_batched or norm.track_running_stats or norm.running_mean is not None:
+        return None
+    return x.contiguous() if x.shape[1] == norm.num_features and x.numel() > x.shape[0] * x.shape[1] else None
+
+
+def _fused_instance(norm: Any, x: Tensor, **rest: Any) -> Tensor:
+    return group_norm_tanhexp(x, norm.num_features, norm.weight, norm.bias, norm.eps, **rest)
 
 
 def _prepare_frozen(norm: Any, x: Tensor) -> Tensor | None:
     weight = norm.weight
     if x.dim() != 4 or weight.shape != x.shape[1:2] or weight.requires_grad or norm.bias.requires_grad:
         return None
-    return x.to(torch.promote_types(x.dtype, weight.dtype))
+    return x
+
+
+def _frozen_dtype(norm: Any, x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, norm.weight.dtype)
 
 
 def _frozen_eps(norm: Any) -> float:
@@ -58,7 +105,7 @@ def _frozen_eps(norm: Any) -> float:
 def _fused_frozen(norm: Any, x: Tensor, **rest: Any) -> Tensor:
     # A copy, because DDP overwrites buffers at each forward, and an earlier backward would then refuse them.
     mean, var, weight, bias = torch.stack((norm.running_mean, norm.running_var, norm.weight, norm.bias))
-    return functional.batch_norm_tanhexp(x, mean, var, weight, bias, eps=_frozen_eps(norm), **rest)
+    return batch_norm_tanhexp(x, mean, var, weight, bias, eps=_frozen_eps(norm), **rest)
 
 
 def _frozen_alone(norm: Any, x: Tensor) -> Tensor:
@@ -68,15 +115,24 @@ def _frozen_alone(norm: Any, x: Tensor) -> Tensor:
 
 
 _BATCH = Norm(_prepare_batch, _fused_batch, nn.BatchNorm2d.forward)
-_FROZEN = Norm(_prepare_frozen, _fused_frozen, _frozen_alone, saves_input=False)
+_SYNCHRONISED = Norm(_prepare_batch, _fused_synchronised, nn.SyncBatchNorm.forward)
+_GROUP = Norm(_prepare_group, _fused_group, nn.GroupNorm.forward, _group_dtype)
+_INSTANCE = Norm(_prepare_instance, _fused_instance, nn.InstanceNorm2d.forward)
+_FROZEN = Norm(_prepare_frozen, _fused_frozen, _frozen_alone, _frozen_dtype, saves_input=False)
 
 _NORMS = {
-    "torch.nn.modules.batchnorm._BatchNorm.forward": _BATCH,
+    BATCH_NORM_FORWARD: _BATCH,
+    "torch.nn.modules.batchnorm.SyncBatchNorm.forward": _SYNCHRONISED,
+    "torch.nn.modules.normalization.GroupNorm.forward": _GROUP,
+    INSTANCE_NORM_FORWARD: _INSTANCE,
     "torchvision.ops.misc.FrozenBatchNorm2d.forward": _FROZEN,
 }
 # timm's layers that go on to call `self.drop` and then `self.act`.
 NORMS_WITH_ACTIVATION = {
     "timm.layers.norm_act.BatchNormAct2d.forward": _BATCH,
+    "timm.layers.norm_act.SyncBatchNormAct.forward": _SYNCHRONISED,
+    "timm.layers.norm_act.GroupNormAct.forward": _GROUP,
+    "timm.layers.norm_act.GroupNorm1Act.forward": _GROUP,
     "timm.layers.norm_act.FrozenBatchNormAct2d.forward": _FROZEN,
 }
 

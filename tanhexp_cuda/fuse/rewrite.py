@@ -14,10 +14,11 @@ from types import CellType, FunctionType
 from typing import Any
 
 from .chain import Chain
+from .layers import unfused_class
 from .source import definition_of, nested_code, with_body, with_code
 from .variables import assigned_name, last_name, last_reads, sets_a_mode, unshared_variables
 
-_CHAIN, _CHAIN_CLASS = "_tanhexp_chain", "_tanhexp_Chain"
+_CHAIN, _CHAIN_CLASS, _UNFUSED_CLASS = "_tanhexp_chain", "_tanhexp_Chain", "_tanhexp_unfused_class"
 _READS_THE_FRAME = {"_getframe", "currentframe", "dir", "eval", "exec", "locals", "vars"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _OPERATORS = {ast.Add: "add", ast.Mult: "multiply"}
@@ -43,9 +44,13 @@ def rewritten(function: Any, properties: frozenset[str], *, continues: bool = Fa
     if (definition := definition_of(function)) is None:
         return None
     local_names = {name for inner in nested_code(code) for name in inner.co_varnames + inner.co_cellvars}
+    classes = _UnfusedClasses()
+    classes.visit(definition)
     rewriter = _Rewriter(definition, local_names.union(code.co_freevars), properties, continues)
     rewriter.rewrite()
-    return with_body(function, definition, **{_CHAIN_CLASS: Chain}) if rewriter.calls_a_layer else None
+    if not (rewriter.calls_a_layer or classes.found):
+        return None
+    return with_body(function, definition, {_CHAIN_CLASS: Chain, _UNFUSED_CLASS: unfused_class})
 
 
 def _with_inner_rewritten(wrapper: Any, properties: frozenset[str]) -> FunctionType | None:
@@ -175,7 +180,7 @@ class _Rewriter(ast.NodeTransformer):
             return self.quiet(node)
         self.calls_a_layer = True
         callee = self.lookup(node.func)
-        if last_name(node.func) != "tanhexp" or (len(node.args) == 1 and not node.keywords):
+        if last_name(node.func) != "tanhexp":
             return _chain("call", node, callee, self.lazy(node.args[0]))
         call = _chain("call_tanhexp", node, callee, self.lazy(node.args[0]), *map(self.quiet, node.args[1:]))
         call.keywords = [ast.keyword(keyword.arg, self.quiet(keyword.value)) for keyword in node.keywords]
@@ -296,3 +301,19 @@ class _Reader(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return _chain("read", node, node) if node.id in self.holders else node
+
+
+class _UnfusedClasses(ast.NodeTransformer):
+    """Keeps `type(layer) is Block` true."""
+
+    found = False
+
+    def visit(self, node: Any) -> ast.AST:
+        self.generic_visit(node)
+        is_type = isinstance(node, ast.Call) and getattr(node.func, "id", None) == "type"
+        if is_type or (getattr(node, "attr", None) == "__class__" and isinstance(node.ctx, ast.Load)):
+            self.found = True
+            return ast.copy_location(
+                ast.Call(ast.copy_location(_name(_UNFUSED_CLASS), node), [node], []), node
+            )
+        return node

@@ -23,7 +23,9 @@ def definition_of(function: FunctionType) -> ast.FunctionDef | None:
     return None
 
 
-def with_body(function: FunctionType, definition: ast.FunctionDef, **constants: object) -> FunctionType:
+def with_body(
+    function: FunctionType, definition: ast.FunctionDef, constants: dict[str, object]
+) -> FunctionType:
     """`function` with the code of `definition`, which may also read the names in `constants`."""
     code = function.__code__
     cells = {"__class__": CellType(), **dict(zip(code.co_freevars, function.__closure__ or (), strict=True))}
