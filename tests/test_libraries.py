@@ -220,9 +220,10 @@ def test_torchvisions_feature_extractor_gives_the_second_call_of_a_relu():
 
 
 @pytest.mark.parametrize("kind", [LearnableTanhExp, LazyLearnableTanhExp])
-def test_mixtral_runs_whichever_experts_are_hit(kind):
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
+def test_mixtral_runs_whichever_experts_are_hit(kind, experts):
     config = transformers.MixtralConfig(
-        intermediate_size=6, num_key_value_heads=2, experts_implementation="eager", **TEXT
+        intermediate_size=16, num_key_value_heads=2, experts_implementation=experts, **TEXT
     )
     model = transformers.MixtralForCausalLM(config)
     typed, tokens = copy.deepcopy(model), example_for(model)
@@ -232,7 +233,7 @@ def test_mixtral_runs_whichever_experts_are_hit(kind):
     for x in (tokens, tokens[:1, :1]):
         assert_close(logits(model, x), logits(typed, x))
     assert [m.num_parameters for m in find(model, LearnableTanhExp)] == [
-        1 if kind is LearnableTanhExp else 6
+        1 if kind is LearnableTanhExp else 16
     ] * 2
 
 

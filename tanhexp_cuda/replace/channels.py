@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._torch_compat import base_of, tree_leaves
@@ -16,7 +17,8 @@ _LAST_AXIS_LAYERS = {
 }
 _CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
 _NORM_AXES = {"batch_norm": 1, "group_norm": 1, "instance_norm": 1, "layer_norm": -1, "rms_norm": -1}
-_PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"}
+_PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "grouped_mm"}
+_WEIGHT_COPIES = {"__getitem__", "index_select", "to", "float", "contiguous"}
 # These may move the axes even though they keep their number.
 _REARRANGING = {"reshape", "einsum", "tensordot", *_PRODUCTS}
 
@@ -31,6 +33,7 @@ class Channels:
 class ChannelTracker:
     def __init__(self) -> None:
         self._known = WeakTensorKeyDictionary()
+        self._weight_copies = WeakTensorKeyDictionary()
         self._layers = 0
 
     def of(self, x: Tensor) -> Channels | None:
@@ -40,6 +43,8 @@ class ChannelTracker:
         outputs = _tensors([result])
         inputs = _tensors([args, kwargs]) if outputs else []
         for output in outputs:
+            if name in _WEIGHT_COPIES and inputs and self._is_weight(inputs[0]):
+                self._weight_copies[output] = True
             found = self._made_by_layer(name, inputs, output) or self._carried(name, inputs, output)
             if found is not None:
                 self._known[output] = found
@@ -57,22 +62,25 @@ class ChannelTracker:
                 if found is not None:
                     self._known[output] = found
 
+    def _is_weight(self, tensor: Tensor) -> bool:
+        return isinstance(base_of(tensor), nn.Parameter) or base_of(tensor) in self._weight_copies
+
     def _new(self, dim: int, weight: Tensor | None) -> Channels:
         self._layers += 1
         return Channels(dim, None if weight is None else weakref.ref(base_of(weight)), self._layers)
 
     def _made_by_layer(self, name: str, inputs: list[Tensor], output: Tensor) -> Channels | None:
         if name in _LAST_AXIS_LAYERS:
-            return self._new(-1, next((t for t in inputs if t.dim() > 1 and _is_weight(t)), None))
-        if name in _CONVOLUTIONS:
+            return self._new(-1, next((t for t in inputs if t.dim() > 1 and self._is_weight(t)), None))
+        if name in _CONVOLUTIONS and len(inputs) > 1:
             return self._new(1 + output.dim() - inputs[1].dim(), inputs[1])
-        if name in _PRODUCTS and len(inputs) > 1:
+        if name.removeprefix("_") in _PRODUCTS and len(inputs) > 1:
             left, right = inputs[-2:]
-            if _is_weight(right) or _is_weight(left):
-                return (
-                    self._new(-1, right) if _is_weight(right) else self._new(max(output.dim() - 2, 0), left)
-                )
-        if name in _NORM_AXES:
+            if self._is_weight(right):
+                return self._new(-1, right)
+            if self._is_weight(left):
+                return self._new(max(output.dim() - 2, 0), left)
+        if name in _NORM_AXES and inputs:
             before = self.of(inputs[0])
             # A norm over the last axes of an image says nothing about its channels.
             if before is not None and _NORM_AXES[name] == -1 and any(t.dim() > 1 for t in inputs[1:]):
@@ -81,28 +89,25 @@ class ChannelTracker:
         return None
 
     def _carried(self, name: str, inputs: list[Tensor], output: Tensor) -> Channels | None:
-        known = [(x, channels) for x in inputs if (channels := self.of(x)) is not None]
+        known = [
+            (x, channels) for x in inputs if (channels := self.of(x)) and (x.dim() > 1 or output.dim() == 1)
+        ]
         known.sort(key=lambda pair: (pair[0].shape == output.shape, pair[1].age), reverse=True)
+        # A function that takes a weight matrix may be a layer that we do not know.
+        may_rearrange = name in _REARRANGING or any(t.dim() > 1 and self._is_weight(t) for t in inputs)
         for x, channels in known:
-            if (dim := _follow(name, x, channels.dim, output)) is not None:
+            if (dim := _follow(name, x, channels.dim, output, may_rearrange)) is not None:
                 return replace(channels, dim=dim)
         return None
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    leaves = tree_leaves(list(values))
-    return [
-        t
-        for t in leaves
-        if isinstance(t, Tensor) and not t.is_nested and not nn.parameter.is_lazy(t) and t.dim()
-    ]
+    """Those that could have channels. Indices and masks have none."""
+    tensors = (t for t in tree_leaves(list(values)) if isinstance(t, Tensor) and not is_lazy(t))
+    return [t for t in tensors if t.is_floating_point() and not t.is_nested and t.dim()]
 
 
-def _is_weight(tensor: Tensor) -> bool:
-    return isinstance(base_of(tensor), nn.Parameter)
-
-
-def _follow(name: str, x: Tensor, dim: int, output: Tensor) -> int | None:
+def _follow(name: str, x: Tensor, dim: int, output: Tensor, may_rearrange: bool) -> int | None:
     """The axis of `output` that the axis `dim` of `x` became."""
     size, axes = x.size(dim), range(output.dim())
     found = []
@@ -111,7 +116,7 @@ def _follow(name: str, x: Tensor, dim: int, output: Tensor) -> int | None:
             return 1  # features that are unflattened into an image
         found = [axis for axis in axes if output.stride(axis) == x.stride(dim) and output.size(axis) > 1]
     if not found:
-        if output.dim() == x.dim() and (name not in _REARRANGING or output.size(dim) == size):
+        if output.dim() == x.dim() and (not may_rearrange or output.size(dim) == size):
             return dim
         if name in ("reshape", "flatten") and dim == -1:
             return -1
