@@ -143,7 +143,8 @@ def dtensor_shards_reach_the_kernels(mesh):
         with kernels_run() as names:
             for activations, parameters in layouts(form):
                 y = assert_sharded_form(form, mesh, activations, parameters)
-                assert y.placements == (activations,) or form.op == "glu_packed"
+                is_gathered = activations != Shard(0) and ("group" in form.op or "packed" in form.op)
+                assert y.placements == (Replicate() if is_gathered else activations,)
         assert_on_kernels(names, form)
 
 
