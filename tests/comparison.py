@@ -8,6 +8,12 @@ from forms import ACTIVATIONS, along, groups_for
 
 # For inputs of order 1, by the type that the arithmetic is done in.
 ARITHMETIC_ERROR = {torch.float32: 1e-5, torch.float64: 1e-13}
+# With 16-bit input: of a parameter's sum, relative to its terms' magnitudes, and of s until t is exactly 1.
+HALF_SUM_ERROR = HALF_S_ERROR = 1e-4
+# Of u and t, relatively, before a result is rounded to 16 bits.
+HALF_RELATIVE_ERROR = 5e-5
+# Past this, tanh is exactly 1 in float32.
+SATURATED = 10
 
 
 def dtype_name(dtype):
@@ -72,8 +78,10 @@ def _exact_with_terms(form, tensors, grad):
         y = oracle.capped(*spread)
         if isinstance(alpha, torch.Tensor):
             # What an absolute error in s is multiplied by. Past u = 12 any float32 s is 0.
-            factor = (z.square() * (alpha * z).exp().clamp(max=12)).detach()
-            y.register_hook(lambda dy: terms.update(saturation=dy.abs() * factor))
+            u = (alpha * z).detach().exp().clamp(max=12)
+            factors = {"alpha": z.detach().square() * u, "a": z.detach().abs()}
+            terms["is_sloped"] = u + a.detach() < SATURATED
+            y.register_hook(lambda dy: terms.update({f"s in {n}": dy.abs() * f for n, f in factors.items()}))
         return y
 
     exact = run(form, leaves, grad.double(), lambda *t: form.exact(*t, activation=activation))
@@ -120,9 +128,14 @@ def expectations(form, tensors, grad):
             magnitudes = terms[name].abs() * gain
             shape = along(value, form.dim, magnitudes).shape
             # The second term is for short sums, where cancellation inside a term does not average out.
-            slack = error * (magnitudes + gain * value.numel() / magnitudes.numel())
+            is_half = x.dtype.itemsize == 2
+            slack = (HALF_SUM_ERROR if is_half else error) * (
+                magnitudes + gain * value.numel() / magnitudes.numel()
+            )
+            if name in ("alpha", "a") and is_half:
+                slack += HALF_S_ERROR * terms[f"s in {name}"] * terms["is_sloped"]
             if name == "alpha":
-                slack += 4 * torch.finfo(arithmetic_type(x.dtype)).eps * terms["saturation"]
+                slack += 4 * torch.finfo(arithmetic_type(x.dtype)).eps * terms["s in alpha"]
             slack = slack.sum_to_size(shape).reshape(value.shape)
         expected[name] = value, rounding + slack
     return expected

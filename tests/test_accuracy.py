@@ -8,7 +8,14 @@ import mpmath
 import oracle
 import pytest
 import torch
-from comparison import arithmetic_type, assert_within, dtype_name
+from comparison import (
+    HALF_RELATIVE_ERROR,
+    HALF_S_ERROR,
+    SATURATED,
+    arithmetic_type,
+    assert_within,
+    dtype_name,
+)
 from forms import DTYPES
 
 import tanhexp_cuda
@@ -87,17 +94,19 @@ def exact_results(x, alpha, a):
 def allowances(x, alpha, a, rounding):
     """What flushing to zero, and rounding alpha*x, u and u + a, may add to each error."""
     info = torch.finfo(arithmetic_type(x.dtype))
-    x = x.double()
+    is_half, x = x.dtype.itemsize == 2, x.double()
     exponent, u, _, s = oracle.parts(x, alpha, a)
     # exp's own error decides on which side of the normal range a borderline u falls.
     # A subnormal u is known here only to its last bit.
     du = torch.where(u < info.smallest_normal * 1.0001, u + math.ulp(0.0), 0)
     dz = du
     if rounding:
-        du = du + u * info.eps * (exponent.abs() + 2)
+        du = du + u * (info.eps * (exponent.abs() + 2) + is_half * HALF_RELATIVE_ERROR)
         dz = du + info.eps * (u + a).abs()
         s = oracle.sech2(((u + a).abs() - dz).clamp(min=0))
     dt, ds = s * dz, 2 * s * dz
+    if rounding and is_half:
+        ds = ds + HALF_S_ERROR * ((u + a).abs() - dz < SATURATED).double()
     dus = u * ds + du * s
     return x.abs() * dt, dt + exponent.abs() * dus, x * dus * x, x.abs() * ds
 

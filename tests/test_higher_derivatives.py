@@ -94,7 +94,9 @@ def test_against_mpmath(device, path, order, create_graph, dtype):
         tolerance += 1e-9 * (u > 20).double() + 1e7 * torch.finfo(wide).smallest_normal
         if dtype.itemsize == 2:
             # The promise for the halves: s is 1e-4 off absolutely at first order, and sums 1e-4 relatively.
-            absolute = (x.detach().double().abs() * [u * alpha.abs(), x.abs() * u, 1][i]).detach() * (u < 20)
+            absolute = (x.detach().double().abs() * [u * alpha.abs(), x.abs() * u, 1][i]).detach() * (
+                u + a < 20
+            )
             tolerance += 1e-4 * (magnitude + absolute * (order == 1))
         fits = exact.abs() < info.max
         assert_within(result[fits], exact[fits], tolerance[fits], ("x", "alpha", "a")[i])

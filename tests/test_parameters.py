@@ -6,6 +6,7 @@ import oracle
 import pytest
 import torch
 from comparison import (
+    HALF_SUM_ERROR,
     assert_matches_oracle,
     assert_repeated_tile_matches_oracle,
     assert_within,
@@ -63,7 +64,22 @@ def test_long_sums_of_equal_terms(device, path, planes, channels, dtype):
     sums = torch.autograd.grad(y, (bias, alpha, a), torch.ones_like(y))
     terms = oracle.closed_form(torch.full_like(a, -0.8125, dtype=torch.float64), 1.0, 0.0)[1:]
     for name, total, term in zip(("bias", "alpha", "a"), sums, terms, strict=True):
-        assert_within(total, count * term, 1e-5 * count * term.abs(), name)
+        error = HALF_SUM_ERROR if dtype.itemsize == 2 else 1e-5
+        assert_within(total, count * term, error * count * term.abs(), name)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
+@pytest.mark.parametrize("deviation", [1, 3])
+def test_sums_of_ordinary_halves_need_no_allowance_for_s(device, path, deviation, dtype):
+    x = (torch.randn(20_000, 3, device=device) * deviation).to(dtype)
+    alpha, a = (
+        torch.tensor(v, device=device, requires_grad=True) for v in ([1.0, 0.5, 2.0], [0.0, 0.25, -0.25])
+    )
+    sums = torch.autograd.grad(tanhexp(x, alpha, a), (alpha, a), torch.ones_like(x))
+    for total, terms in zip(
+        sums, oracle.closed_form(x.double(), alpha.detach(), a.detach())[2:], strict=True
+    ):
+        assert_within(total, terms.sum(0), HALF_SUM_ERROR * terms.abs().sum(0))
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])

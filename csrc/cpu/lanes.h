@@ -8,6 +8,33 @@
 
 namespace tanhexp::cpu {
 
+template <class Half>
+TANHEXP_INLINE at::vec::Vectorized<Half> narrowed(const at::vec::Vectorized<float>& first,
+                                                  const at::vec::Vectorized<float>& second) {
+  return at::vec::convert_from_float<Half>(first, second);
+}
+
+#ifdef CPU_CAPABILITY_AVX512
+// Rounds to nearest even, as at::vec does, in half as many instructions.
+template <>
+TANHEXP_INLINE at::vec::Vectorized<at::BFloat16> narrowed(const at::vec::Vectorized<float>& first,
+                                                          const at::vec::Vectorized<float>& second) {
+  const auto rounded = [](__m512 value) {
+    const __m512i bits = _mm512_castps_si512(value);
+    // A NaN is left as it is, since rounding could carry out of its payload. Arithmetic has made it quiet.
+    const __mmask16 is_number = _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q);
+    const __mmask16 is_odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+    const __m512i half_ulp =
+        _mm512_mask_blend_epi32(is_odd, _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
+    return _mm512_mask_add_epi32(bits, is_number, bits, half_ulp);
+  };
+  const __m512i upper_halves =
+      _mm512_set_epi16(63, 61, 59, 57, 55, 53, 51, 49, 47, 45, 43, 41, 39, 37, 35, 33, 31, 29, 27, 25, 23, 21,
+                       19, 17, 15, 13, 11, 9, 7, 5, 3, 1);
+  return _mm512_permutex2var_epi16(rounded(first), upper_halves, rounded(second));
+}
+#endif
+
 template <class Real>
 struct Lanes {
   using Vector = at::vec::Vectorized<Real>;
@@ -58,7 +85,7 @@ struct Lanes {
   TANHEXP_INLINE void store(Half* to) const {
     TANHEXP_UNROLL
     for (int i = 0; i < kVectors; i += 2) {
-      at::vec::convert_from_float<Half>(vectors[i], vectors[i + 1]).store(to + i * Vector::size());
+      narrowed<Half>(vectors[i], vectors[i + 1]).store(to + i * Vector::size());
     }
   }
 

@@ -1,9 +1,22 @@
-// The formula's elementary functions on the CPU: two polynomial exponentials and one division.
+// The formula's elementary functions on the CPU, from polynomials and one division.
 #pragma once
 
 #include "cpu/lanes.h"
 
 namespace tanhexp::cpu {
+
+template <class Vector>
+TANHEXP_INLINE Vector zero_where_zero(const Vector& condition, const Vector& value) {
+  return (condition != Vector(0)) & value;
+}
+
+#ifdef CPU_CAPABILITY_AVX512
+// at::vec would turn the mask into a vector first.
+TANHEXP_INLINE at::vec::Vectorized<float> zero_where_zero(const at::vec::Vectorized<float>& condition,
+                                                          const at::vec::Vectorized<float>& value) {
+  return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(condition, _mm512_setzero_ps(), _CMP_NEQ_UQ), value);
+}
+#endif
 
 // kExpm1 is a Chebyshev fit of (expm1(r) - r) / r^2 on |r| <= ln(2)/2, highest power first.
 // kLn2High ends in zeros, so that its product with n is exact even without fused multiply-add.
@@ -16,7 +29,6 @@ struct ExpConstants<float> {
   static constexpr float kLowest = -88.0f, kHighest = 88.37f;
   static constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   static constexpr float kExpm1[] = {0.00139262508f, 0.00836323288f, 0.0416665542f, 0.166665767f, 0.5f};
-  static constexpr float kCoarseExpm1[] = {0.0417922373f, 0.167420495f, 0.5f};
 };
 
 template <>
@@ -36,8 +48,8 @@ struct ExpConstants<double> {
                                       0.5};
 };
 
-// kCoarse gives about 3e-5, which a result rounded to half precision cannot show.
-template <class Real, bool kCoarse>
+// To full precision, through two exponentials.
+template <class Real>
 class PolynomialMath {
   using V = Lanes<Real>;
   using Vector = typename V::Vector;
@@ -49,7 +61,7 @@ class PolynomialMath {
   }
 
   static TANHEXP_INLINE V zero_where_zero(const V& condition, const V& value) {
-    return V::map([](const Vector& c) { return c != Vector(0); }, condition) & value;
+    return V::map([](const auto&... v) { return cpu::zero_where_zero(v...); }, condition, value);
   }
 
   static TANHEXP_INLINE V bounded(const V& exponent) {
@@ -58,7 +70,7 @@ class PolynomialMath {
   }
 
   static TANHEXP_INLINE V exp(const V& exponent) {
-    const auto [power, q] = split_exp</*kExactReduction=*/!kCoarse>(exponent);
+    const auto [power, q] = split_exp</*kExactReduction=*/true>(exponent);
     return fma(power, q, power);
   }
 
@@ -79,7 +91,7 @@ class PolynomialMath {
     s = fma(power, q, power) * (twice * twice);
   }
 
- private:
+ protected:
   static constexpr Real kSignBit = -0.0;
 
   struct Split {
@@ -101,8 +113,8 @@ class PolynomialMath {
   }
 
   // exp(v) = power * (1 + q), with power = 2^n.
-  template <bool kExactReduction>
-  static TANHEXP_INLINE Split split_exp(const V& v) {
+  template <bool kExactReduction, class Coefficients = decltype(Constants::kExpm1)>
+  static TANHEXP_INLINE Split split_exp(const V& v, const Coefficients& expm1 = Constants::kExpm1) {
     using Integer = at::vec::int_same_size_t<Real>;
     constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
     // Adding this rounds to an integer, and leaves n's exponent field in the low bits.
@@ -111,16 +123,10 @@ class PolynomialMath {
     const V rounded = fma(v, Real(M_LOG2E), kRounder), n = rounded - kRounder;
     const V r = kExactReduction ? fma(n, -Constants::kLn2Low, fma(n, -Constants::kLn2High, v))
                                 : fma(n, Real(-M_LN2), v);
-    V polynomial;
-    if constexpr (kCoarse) {
-      polynomial = horner(Constants::kCoarseExpm1, r);
-    } else {
-      polynomial = horner(Constants::kExpm1, r);
-    }
     const auto to_exponent_field = [](const Vector& bits) {
       return at::vec::cast<Real>(at::vec::cast<Integer>(bits) << at::vec::Vectorized<Integer>(kMantissaBits));
     };
-    return {V::map(to_exponent_field, rounded), fma(polynomial, r * r, r)};
+    return {V::map(to_exponent_field, rounded), fma(horner(expm1, r), r * r, r)};
   }
 
   // z's own rounding outweighs that of a one-step reduction.

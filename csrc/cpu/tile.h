@@ -3,7 +3,7 @@
 
 #include <ATen/OpMathType.h>
 
-#include "cpu/polynomial_math.h"
+#include "cpu/half_math.h"
 #include "ops/list.h"
 
 namespace tanhexp::cpu {
@@ -44,8 +44,8 @@ template <class Pass, class Format>
 __attribute__((flatten)) void run_tile(const Tile<Format> tile) {
   using V = Lanes<typename Format::Real>;
   constexpr int kStoredSize = sizeof(typename Format::Stored), kCacheLine = 64 / kStoredSize;
-  using Math = PolynomialMath<typename Format::Real,
-                              /*kCoarse=*/kStoredSize == 2 && Pass::kSums == 0 && !Pass::kHigherOrder>;
+  using Math = std::conditional_t<kStoredSize == 2 && !Pass::kHigherOrder, HalfMath,
+                                  PolynomialMath<typename Format::Real>>;
   for (int64_t i = 0; i < tile.count; i += V::kSize) {
     TANHEXP_UNROLL
     for (int k = 0; k < Pass::kInputs + Pass::kOutputs; ++k) {
