@@ -1,6 +1,7 @@
 """Between full-size tensors and values per channel, in plain PyTorch ops."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,10 @@ def promoted(x: Tensor, other: Tensor | None) -> tuple[Tensor, Tensor | None]:
     return x.to(dtype), other.to(dtype)
 
 
+def is_distributed(x: Tensor) -> bool:
+    return hasattr(x, "device_mesh")
+
+
 def any_per_channel(*values: Coefficient | None) -> bool:
     return any(isinstance(value, Tensor) and value.numel() != 1 for value in values)
 
@@ -52,13 +57,16 @@ def along(values: Tensor, x: Tensor, dim: int) -> Tensor:
 
 def sum_except(terms: Tensor, *kept: int) -> Tensor:
     # One dimension is summed pairwise; several at once are summed serially, which drifts.
+    trailing = max(kept) + 1
+    if terms.dim() > trailing + 1 and not is_distributed(terms):
+        terms = terms.flatten(trailing)
     for dim in reversed(range(terms.dim())):
         if dim not in kept:
             terms = terms.sum(dim)
     return terms
 
 
-def summed_for(parameter: Tensor, terms: Tensor, dim: int) -> Tensor:
+def summed_for(parameter: Any, terms: Tensor, dim: int) -> Tensor:
     """The gradient of a parameter that was broadcast along `dim`."""
     if parameter.numel() == 1:
         return terms.sum().reshape(parameter.shape)

@@ -119,7 +119,7 @@ def group_norm_tanhexp(
             return y
     arguments = (x, alpha, a, weight, bias, residual)
     if is_overridden(arguments):
-        keywords = {"alpha": alpha, "a": a, "residual": residual}
+        keywords: dict[str, Any] = {"alpha": alpha, "a": a, "residual": residual}
         return handle_torch_function(group_norm_tanhexp, arguments, x, *options, **keywords)
     given = {"x": x, "alpha": alpha, "a": a, "weight": weight, "bias": bias, "residual": residual}
     return GROUP_NORM.call({**given, "mean": None, "var": None, "eps": eps, "groups": num_groups})

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._channels import Coefficient, along, summed_for, widened
+from ._channels import Coefficient, along, cast, summed_for, widened
 from ._torch_compat import is_exporting
 
 Gradients = dict[str, Tensor]
@@ -79,41 +79,91 @@ class Clamped(Careful):
         return _times(y, term.up)
 
 
+class Kept(NamedTuple):
+    """What a lean forward leaves for backward, besides the inputs: at most one of these."""
+
+    t: Tensor | None = None
+    slope: Tensor | None = None
+
+
+NOTHING_KEPT = Kept()
+
+
 class Lean(Careful):
     """A value and first derivatives in few ops, most of them in place, which autograd must not record."""
 
     differentiable = False
 
-    def __init__(self, t: Tensor | None = None) -> None:
-        self.t = t  # `value` leaves it here, and `gradients` computes it again only if it is gone.
+    def __init__(self, x: Tensor, kept: Kept = NOTHING_KEPT) -> None:
+        self.is_half, self.kept = x.dtype.itemsize == 2, kept
 
     def value(self, term: Term) -> Tensor:
         z, alpha, a = _broadcast(term)
-        self.t = _shifted(_scaled(z, alpha).exp(), a).tanh_()
-        return _times(self._product_or_limit(z, self.t, a), term.up)
+        argument = (z.exp() if _is_one(alpha) else (z * alpha).exp_()).add_(a)
+        if self.is_half:
+            t = self._tanh_of_half(argument, self._sigmoid_of_minus_twice(argument, a), a)
+        else:
+            t = argument.tanh_()
+            self.kept = Kept(t=t)
+        return _times(self._product_or_limit(z, t, a), term.up)
+
+    def value_keeping_slope(self, term: Term) -> Tensor:
+        """The same, but if backward will want only df/dz, it is worked out now and kept in place of t."""
+        learns = any(isinstance(value, Tensor) and value.requires_grad for value in (term.alpha, term.a))
+        # A slope rounded to a half is too coarse for the sums that follow a widened z.
+        if learns or term.up is not None or (self.is_half and term.z.dtype.itemsize > 2):
+            return self.value(term)
+        z, a, p, u, t, s = self._parts(term)
+        self.kept = Kept(slope=cast(self._slope(p, u, t, s), term.z.dtype))
+        del p, u, s
+        return self._product_or_limit(z, t, a)
 
     def gradients(self, term: Term, grad: Tensor, wanted: Collection[str]) -> Gradients:
-        z, alpha, a = _broadcast(term)
-        p = _scaled(z, alpha).clamp(*_EXPONENT_BOUNDS[z.dtype])
-        u = p.exp()
-        argument = _shifted(u, a)
-        t = argument.tanh() if self.t is None else self.t
-        # s is 4 * e * (1 - e) with e = sigmoid(-2|u + a|), since 1 - t*t cancels near saturation.
-        e = (argument * -2 if _is_never_negative(a) else argument.abs().mul_(-2)).sigmoid_()
-        quarter_s = e.addcmul_(e, e, value=-1)
-        quarter_us = u.mul_(quarter_s)
+        if self.kept.slope is not None:
+            return {"z": self.kept.slope * grad}
+        z, a, p, u, t, s = self._parts(term)
         incoming = self.product(grad, term.up)
-        gradients = {}
-        for name, factor in (("alpha", quarter_us), ("a", quarter_s)):
-            if name in wanted:
-                terms = (z * factor) * incoming
-                terms = terms.mul_(z) if name == "alpha" else terms
-                gradients[name] = summed_for(getattr(term, name), terms, term.dim) * 4
-        if "z" in wanted:
-            gradients["z"] = torch.addcmul(t, p, quarter_us, value=4, out=p) * incoming
+        gradients = {"z": self._slope(p, u, t, s) * incoming} if "z" in wanted else {}
+        del p
+        if "alpha" in wanted or "a" in wanted:
+            terms = s.mul_(z) * incoming
+            if "a" in wanted:
+                gradients["a"] = summed_for(term.a, terms, term.dim) * 4
+            if "alpha" in wanted:
+                gradients["alpha"] = summed_for(term.alpha, terms.mul_(u).mul_(z), term.dim) * 4
         if "up" in wanted:
             gradients["up"] = self._product_or_limit(z, t, a) * grad
         return gradients
+
+    def _parts(self, term: Term) -> tuple[Tensor, Coefficient, Tensor, Tensor, Tensor, Tensor]:
+        """z, a, p, u, t and s/4. The last is e * (1 - e), which does not cancel as 1 - t*t does."""
+        z, alpha, a = _broadcast(term)
+        bounds = _EXPONENT_BOUNDS[z.dtype]
+        p = z.clamp(*bounds) if _is_one(alpha) else (z * alpha).clamp_(*bounds)
+        u = p.exp()
+        argument = _shifted(u, a)
+        e, t = self._sigmoid_of_minus_twice(argument, a), self.kept.t
+        if t is None:
+            t = self._tanh_of_half(argument, e, a) if self.is_half else argument.tanh()
+        return z, a, p, u, t, e.addcmul_(e, e, value=-1)
+
+    @staticmethod
+    def _slope(p: Tensor, u: Tensor, t: Tensor, quarter_s: Tensor) -> Tensor:
+        """Overwrites p."""
+        return torch.addcmul(t, p.mul_(quarter_s), u, value=4, out=p)
+
+    @staticmethod
+    def _sigmoid_of_minus_twice(argument: Tensor, a: Coefficient) -> Tensor:
+        """e = sigmoid(-2|u + a|)."""
+        return (argument * -2 if _is_never_negative(a) else argument.abs().mul_(-2)).sigmoid_()
+
+    @staticmethod
+    def _tanh_of_half(argument: Tensor, e: Tensor, a: Coefficient) -> Tensor:
+        """Within 5e-5, and far cheaper than tanh. |t| is 1 - 2e, or |u + a| where that would cancel."""
+        bound = torch.rsub(e, 1 + 2**-22, alpha=2)
+        if _is_never_negative(a):
+            return bound.clamp_(max=argument)
+        return torch.clamp(argument, -bound, bound, out=bound)
 
     @staticmethod
     def _product_or_limit(z: Tensor, t: Tensor, a: Coefficient) -> Tensor:
@@ -154,7 +204,7 @@ def derivative(term: Term, in_alpha: int = 0, in_a: int = 0, factors: Sequence[T
     # The factors come after the first x, and may keep its higher powers in range.
     unpaired = [z] * (power - order) + [alpha] * (order - power)
     for factor in (*unpaired[:1], term.up, *factors, *unpaired[1:]):
-        y = y if factor is None else _scaled(y, factor)
+        y = y if factor is None or _is_one(factor) else y * factor
     assert isinstance(y, Tensor)
     return y
 
@@ -225,7 +275,7 @@ def _broadcast(term: Term) -> tuple[Tensor, Coefficient, Coefficient]:
 
 
 def _scaled(x: Tensor, factor: Coefficient) -> Tensor:
-    return x * factor if isinstance(factor, Tensor) or factor != 1 else x
+    return x if _is_one(factor) else x * factor
 
 
 def _shifted(x: Tensor, offset: Coefficient) -> Tensor:
@@ -234,6 +284,10 @@ def _shifted(x: Tensor, offset: Coefficient) -> Tensor:
 
 def _times(y: Tensor, up: Tensor | None) -> Tensor:
     return y if up is None else y * up
+
+
+def _is_one(factor: Coefficient) -> bool:
+    return not isinstance(factor, Tensor) and factor == 1
 
 
 def _is_never_negative(a: Coefficient) -> bool:

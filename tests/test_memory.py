@@ -105,3 +105,17 @@ def test_backward_frees_the_input(device, form):
     del hidden
     loss.backward()
     assert storage() is None
+
+
+@each_form
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_without_kernels_less_is_kept_than_by_the_formula(device, without_kernels, dtype, form):
+    def kept(function):
+        saved = {}
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: saved.update({t.untyped_storage().data_ptr(): t.untyped_storage()}) or t, lambda t: t
+        ):
+            function(*form.inputs(device, dtype, (4, 6, 50)))
+        return sum(storage.nbytes() for storage in saved.values())
+
+    assert kept(form) < 0.8 * kept(form.formula)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._channels import arithmetic_type, cast, sum_except, values_per_channel
+from .._channels import arithmetic_type, cast, is_distributed, sum_except, values_per_channel
 from .._torch_compat import is_exporting
 from ..reference import Careful, Gradients
 from . import checks, registration, routing, synchronised
@@ -59,7 +59,7 @@ class BatchNorm(Norm):
             raise ValueError(
                 f"Expected more than 1 value per channel when training, got input size {x.shape}"
             )
-        if formula is None and not routing.is_distributed(x):
+        if formula is None and not is_distributed(x):
             mean, var = _ops.batch_moments(
                 routing.in_one_dtype(self, given)["x"].detach(), *running, momentum
             )
@@ -104,7 +104,8 @@ class BatchNorm(Norm):
         return dz_mean * scale, product_mean * scale
 
     def statistics_on_shards(self, x: Tensor, options: tuple[Any, ...], ranks: Any) -> tuple[Tensor, Tensor]:
-        return synchronised.joint_moments(x, *_ops.batch_moments(x, *options), ranks, eps=0.0)[:2]
+        mean, var = _ops.batch_moments(x, *options)
+        return synchronised.joint_moments(x, mean, var, ranks, eps=0.0)[:2]
 
     def backward_on_shards(
         self, grad: Tensor, given: Arguments, wanted: Collection[str], ranks: Any
@@ -153,7 +154,7 @@ def _update_statistics(
     if running_mean is None or 0 in x.shape:
         return
     count = values_per_channel(x)
-    if routing.is_distributed(x):
+    if is_distributed(x):
         return _move_toward(running, mean, var, torch.full_like(mean, count), momentum)
     # F.batch_norm does the writing, each time from two rows that have the wanted moment exactly.
     # Any other op would bump the version counters, and an earlier native call's backward would refuse.

@@ -43,7 +43,8 @@ class _Layout:
     def shard(self, kind: Kind, whole: Any) -> Any:
         if not isinstance(whole, DTensor):
             return whole
-        return whole.detach().redistribute(placements=self._placements(kind, whole, Replicate())).to_local()
+        constant: Any = whole.detach()
+        return constant.redistribute(placements=self._placements(kind, whole, Replicate())).to_local()
 
     def assembled(self, kind: Kind, shard: Tensor, outline: Tensor, across_shards: Placement) -> DTensor:
         placements = self._placements(kind, outline, across_shards)
@@ -99,7 +100,7 @@ def _statistics(op: Op, kernel: Any, x: DTensor, *options: Any) -> tuple[DTensor
     return tuple(layout.assembled(op.tensors["mean"], *pair, Replicate()) for pair in pairs)
 
 
-def _snapshot(kernel: Any, x: DTensor) -> DTensor:
+def _snapshot(kernel: Any, x: Any) -> DTensor:
     copy = kernel(x.detach().to_local())
     return DTensor.from_local(copy, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
 

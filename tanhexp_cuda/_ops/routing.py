@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
-from .._channels import any_per_channel, cast, promoted
+from .._channels import any_per_channel, cast, is_distributed, promoted
 from .._native import loader
 from .._torch_compat import are_func_transforms_active, is_exporting, is_forward_mode_active, with_values
-from ..reference import CAREFUL, CLAMPED, Careful, Gradients, Lean
+from ..reference import CAREFUL, CLAMPED, Careful, Gradients, Kept, Lean
 from .description import Arguments, Kind, Op
 from .transforms import are_plain
 
@@ -34,7 +34,7 @@ def choose(op: Op, given: Arguments) -> Careful | None:
     if _suit_kernels(given) and loader.has_kernels(x.device):
         return None
     is_transformed = are_func_transforms_active() or is_forward_mode_active()
-    return Lean() if are_plain(given.values()) and not is_transformed else CAREFUL
+    return Lean(x) if are_plain(given.values()) and not is_transformed else CAREFUL
 
 
 def run(op: Op, given: Arguments, formula: Careful | None) -> Tensor:
@@ -83,10 +83,6 @@ def copied(given: Arguments, names: Iterable[str], *, opaquely: bool) -> Argumen
     return {**given, **{name: copy(given[name]) for name in names if isinstance(given[name], Tensor)}}
 
 
-def is_distributed(x: Tensor) -> bool:
-    return hasattr(x, "device_mesh")
-
-
 def completed(sums: Tensor) -> Tensor:
     """Has a DTensor add up its ranks' partial sums, as any op that is not linear does.
 
@@ -133,23 +129,23 @@ def in_order(op: Op, gradients: Gradients, wanted: Collection[str]) -> tuple[Ten
 
 
 class _LeanFunction(torch.autograd.Function):
-    """First-order training with no kernels. It keeps the inputs and t; the typed formula keeps u too."""
+    """First-order training with no kernels. Besides the inputs it keeps one tensor, and the formula two."""
 
     @staticmethod
     def forward(ctx: Any, op: Op, others: Arguments, *tensors: Tensor | None) -> Tensor:
-        formula = Lean()
-        y = op.forward(formula, rejoined(op, others, tensors))
+        given = rejoined(op, others, tensors)
+        formula = Lean(given["x"])
+        y = cast(formula.value_keeping_slope(op.term(given)), given["x"].dtype)
         ctx.op, ctx.others = op, others
-        # For a half, t would take twice the memory of x.
-        ctx.save_for_backward(formula.t if y.dtype.itemsize > 2 else None, *tensors)
+        ctx.save_for_backward(*formula.kept, *tensors)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        op, (t, *tensors) = ctx.op, ctx.saved_tensors
+        op, (t, slope, *tensors) = ctx.op, ctx.saved_tensors
         given, wanted = rejoined(op, ctx.others, tensors), op.wanted_names(ctx.needs_input_grad[2:])
         if torch.is_grad_enabled():
             return in_order(
                 op, op.backward(CAREFUL, grad, op.differentiable_arguments(given), wanted), wanted
             )
-        return in_order(op, op.backward(Lean(t), grad, given, wanted), wanted)
+        return in_order(op, op.backward(Lean(given["x"], Kept(t, slope)), grad, given, wanted), wanted)

@@ -108,7 +108,7 @@ class _Synchronised(torch.autograd.Function):
         ctx.op, ctx.others = op, others
         ctx.save_for_backward(*tensors)
         given = routing.rejoined(op, others, tensors[:-1])
-        return op.run_kernel(given) if others["on_kernels"] else op.forward(Lean(), given)
+        return op.run_kernel(given) if others["on_kernels"] else op.forward(Lean(given["x"]), given)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -124,5 +124,5 @@ class _Synchronised(torch.autograd.Function):
         elif others["on_kernels"]:
             gradients = backward_on_kernels(op, grad, given, wanted)
         else:
-            gradients = op.backward(Lean(), grad, given, wanted)
+            gradients = op.backward(Lean(given["x"]), grad, given, wanted)
         return *routing.in_order(op, gradients, wanted), None
