@@ -6,13 +6,15 @@
 // With primes for derivatives in p, the n-th derivative of f in x is
 //
 //   D(n) = alpha^(n-1) * H(n)    H(n) = n*t^(n-1) + p*t^(n)
-//   t' = u*s    t'' = u*s*(1 - 2*t*u)    t''' = u*s*(1 - 6*t*u + (4 - 6*s)*u^2)
+//   t' = u*s    t'' = 2*t'*b    t''' = t'*(1 + 6*u*c)    b = 1/2 - t*u    c = (2/3 - s)*u - t
 //
-// and its derivative in a has s in place of t, with s' = -2*t*u*s and s'' = u*s*(-2*t + (4 - 6*s)*u).
+// and its derivative in a has s in place of t, with s' = -2*t*t' and s'' = t'*(4*t + 6*c).
 //
 // Math supplies the elementary functions. Its bounded() holds an exponent between where exp() is
 // exactly 0 and where it is still finite, so that u*s is 0 in both tails and never inf * 0.
 #pragma once
+
+#include <type_traits>
 
 #include "geometry.h"
 
@@ -26,39 +28,63 @@ TANHEXP_INLINE V product_or_limit(const V& x, const V& t) {
   return Math::zero_where_zero(t, x * t);
 }
 
-// D(n) and its derivatives in x, alpha and a. The compiler drops those that go unused.
 template <class V>
-struct Derivatives {
-  V f;
-  V df_dx;
-  // df/dalpha is the product of these two. The incoming gradient goes between, which may keep x^2 in range.
-  V df_dalpha_first, df_dalpha_last;
-  V df_da;
+struct Backpropagated {
+  V f, dx;
 };
 
-template <int kOrder, class Math, class V>
-TANHEXP_INLINE Derivatives<V> derivatives(const V& x, const V& alpha, const V& a) {
+// Returns D(n) and the gradient of x, and if kLearns adds those of alpha and a to sums[0] and sums[1].
+// weigh(v) is v times the gradient of D(n). It comes between the two factors of x^2, which may keep
+// their product in range.
+template <int kOrder, bool kLearns, class Math, class V, class Weigh>
+TANHEXP_INLINE Backpropagated<V> backpropagate(const V& x, const V& alpha, const V& a, const Weigh& weigh,
+                                               V* sums) {
   static_assert(kOrder < kHighestOrder);
   const V p = Math::bounded(alpha * x), u = Math::exp(p);
   V t, s;
   Math::tanh_and_sech2(u + a, t, s);
-  const V t1 = u * s, h1 = Math::fma(p, t1, t);
-  if constexpr (kOrder == 0) {
-    const V xs = x * s;
-    return {product_or_limit<Math>(x, t), h1, xs * u, x, xs};
+  if constexpr (kOrder == 0 && kLearns && std::is_floating_point_v<V>) {
+    // All three gradients hold s, so weighing it first saves a multiplication. The CPU's vectors cannot
+    // do so, since they would flush a subnormal u*s to zero before x^2 makes it normal.
+    const V weighted_s = weigh(s), weighted_t1 = u * weighted_s;
+    sums[0] = Math::fma(weighted_t1 * x, x, sums[0]);
+    sums[1] = Math::fma(weighted_s, x, sums[1]);
+    return {product_or_limit<Math>(x, t), Math::fma(p, weighted_t1, weigh(t))};
+  } else if constexpr (kOrder == 0) {
+    if constexpr (kLearns) {
+      const V xs = x * s;
+      sums[0] = Math::fma(weigh(xs * u), x, sums[0]);
+      sums[1] = sums[1] + weigh(xs);
+    }
+    return {product_or_limit<Math>(x, t), weigh(Math::fma(p, u * s, t))};
   } else {
-    // Each power of u is multiplied into s in turn, since u^2 alone would overflow where s is 0.
-    const V s1 = V(-2) * t * t1, t2 = Math::fma(s1, u, t1), h2 = Math::fma(p, t2, t1 + t1);
+    // u*s is multiplied in first, since a product of u and p, or of u and u, would overflow where s is 0.
+    const V t1 = u * s, pt1 = p * t1, b = V(0.5) - t * u;
+    const V half_h2 = Math::fma(pt1, b, t1), h2 = half_h2 + half_h2;
     if constexpr (kOrder == 1) {
-      return {h1, alpha * h2, h2, x, Math::fma(p, s1, s)};
+      if constexpr (kLearns) {
+        sums[0] = Math::fma(weigh(h2), x, sums[0]);
+        sums[1] = sums[1] + weigh(s - (t + t) * pt1);
+      }
+      return {Math::fma(p, t1, t), alpha * weigh(h2)};
     } else {
-      const V s2 = Math::fma(Math::fma(V(-6), s, V(4)) * t1, u, s1);
-      const V t3 = Math::fma(Math::fma(V(2), s1, s2), u, t1), h3 = Math::fma(p, t3, V(3) * t2);
-      return {alpha * h2, alpha * (alpha * h3), Math::fma(p, h3, h2), V(1),
-              alpha * Math::fma(p, s2, s1 + s1)};
+      const V pt1_c = pt1 * ((V(2.0 / 3) - s) * u - t);
+      const V weighted_h3 = weigh(Math::fma(V(6), Math::fma(pt1_c, u, t1 * b), pt1));
+      if constexpr (kLearns) {
+        sums[0] = sums[0] + Math::fma(p, weighted_h3, weigh(h2));
+        sums[1] = Math::fma(alpha, weigh(Math::fma(V(6), pt1_c, V(4) * t * (pt1 - t1))), sums[1]);
+      }
+      return {alpha * h2, alpha * (alpha * weighted_h3)};
     }
   }
 }
+
+struct Unweighted {
+  template <class V>
+  TANHEXP_INLINE V operator()(const V& v) const {
+    return v;
+  }
+};
 
 // D(n) alone.
 template <int kOrder, class Math, class V>
@@ -67,7 +93,7 @@ TANHEXP_INLINE V value(const V& x, const V& alpha, const V& a) {
     // u may be infinite here, since tanh(inf) is 1.
     return product_or_limit<Math>(x, Math::tanh(Math::exp_of_product(alpha, x) + a));
   } else {
-    return derivatives<kOrder - 1, Math>(x, alpha, a).df_dx;
+    return backpropagate<kOrder - 1, false, Math, V>(x, alpha, a, Unweighted{}, nullptr).dx;
   }
 }
 

@@ -94,17 +94,20 @@ struct Backward : WithFormula<Fused> {
   static constexpr int kSums = Fused::kSums + 2 * kLearns;
   static constexpr bool kHigherOrder = Fused::kOrder > 0;
 
+  // The incoming gradient comes last: its product with another input could overflow where f is flat.
+  template <class V>
+  struct Weigh {
+    const V* in;
+
+    TANHEXP_INLINE V operator()(const V& v) const { return Fused::scaled(v, in) * in[kInputs - 1]; }
+  };
+
   template <class Math, class V>
   static TANHEXP_INLINE void apply(const V* in, const V* values, V* out, V* sums) {
-    const V& grad = in[kInputs - 1];
     const V z = Fused::template argument<Math>(in, values + 2);
-    const Derivatives<V> d = derivatives<Fused::kOrder, Math>(z, values[0], values[1]);
-    Fused::template backward<Math>(grad, d.f, Fused::scaled(d.df_dx, in) * grad, in, values + 2, out, sums);
-    if constexpr (kLearns) {
-      V* own = sums + Fused::kSums;
-      own[0] = Math::fma(Fused::scaled(d.df_dalpha_first, in) * grad, d.df_dalpha_last, own[0]);
-      own[1] = Math::fma(Fused::scaled(d.df_da, in), grad, own[1]);
-    }
+    const Backpropagated<V> result = backpropagate<Fused::kOrder, kLearns, Math>(
+        z, values[0], values[1], Weigh<V>{in}, sums + Fused::kSums);
+    Fused::template backward<Math>(in[kInputs - 1], result.f, result.dx, in, values + 2, out, sums);
   }
 
   template <class Format>

@@ -1,5 +1,8 @@
 // The kernel for channels that change every few elements: a thread owns one pack of columns, keeps
 // their values and sums in registers, and walks down the rows.
+//
+// A tile of threads takes one slice of the rows of one strip of columns of one sample. A block is one tile,
+// or several if there are too few rows to keep its threads busy.
 #pragma once
 
 #include <numeric>
@@ -9,53 +12,81 @@
 
 namespace tanhexp::cuda {
 
-template <class Format>
-struct Columns {
-  // Eight lanes of values and sums would take too many registers; more rows at once make up for it.
-  static constexpr int kLanes = std::min(4, Format::kWidestPack);
-  static constexpr int kUnroll = std::min<int>(8, 32 / (kLanes * sizeof(typename Format::Stored)));
-  static constexpr int kSteps = 64;
-  static constexpr int kResidentBlocks = kLanes == 1 && sizeof(typename Format::Real) == 4 ? 3 : 2;
+// A thread keeps this many bytes of loads in flight, in at most kMostPacksPerRound packs.
+constexpr int kColumnBytesPerRound = 128;
 
-  // Several of the problem's rows may be joined into one of these, and leave a short one over.
-  int64_t whole_rows, width, short_width;
-  Deal rows;
-  int joined, block_packs, block_rows;
-  unsigned strips, slices;  // A block takes one slice of the rows of one strip of columns.
-};
+// The registers that a thread has for its lanes' values and sums, beside a round's packs and addresses.
+template <class Pass>
+constexpr int kRegistersForColumns = Pass::kInputs > 2 ? 48 : 56;
 
 template <class Pass, class Format>
-__global__ void __launch_bounds__(kThreads, Columns<Format>::kResidentBlocks)
-    columns_kernel(Problem problem, Columns<Format> plan, Partials<typename Format::Real> partials) {
-  using Real = typename Format::Real;
-  constexpr int kLanes = Columns<Format>::kLanes, kUnroll = Columns<Format>::kUnroll;
+constexpr int kColumnLanes =
+    std::min(Format::kWidestPack, 8 * (Pass::kValues + Pass::kSums) <= kRegistersForColumns<Pass> ? 8 : 4);
+
+template <class Pass, class Format, int kLanes>
+struct Columns {
+  static constexpr int kRowBytes = Pass::kInputs * kLanes * sizeof(typename Format::Stored);
+  static constexpr bool kDouble = sizeof(typename Format::Real) == 8;
+  static constexpr int kRowsPerRound =
+      kDouble ? 4 : std::min<int>(kMostPacksPerRound, ceil_div(kColumnBytesPerRound, kRowBytes));
+  // A thread's rows, if the GPU is otherwise not full, and if it is and there are no sums.
+  static constexpr int kFewestRows = std::min(kRowsPerRound, 16 / kLanes), kUsualRows = 64;
+  // As many as leave enough registers not to spill.
+  static constexpr int kResidentBlocks = kLanes > 1 || kDouble ? 2
+                                         : Pass::kInputs < 3   ? 4
+                                         : Pass::kSums < 4     ? 3
+                                                               : 2;
+  // A row of a tile is at least two cache lines, if the tensor's rows are that long.
+  static constexpr int kWidestTile = kLanes == 1 ? 4 * kWarpSize : kWarpSize;
+
+  // A row here is `joined` rows of the problem.
+  int64_t rows, width;
+  int joined;
+  int tile_packs, tile_rows, tiles_per_block;
+  int64_t strips, slices;
+  EvenSplit split;
+  Offsets stride;
+};
+
+template <class Format, class Pass, class Real, int kLanes>
+TANHEXP_INLINE void load_columns(const Pass& pass, const Problem& problem, int64_t sample, int64_t column,
+                                 Real (&values)[kLanes][Pass::kValues]) {
   const Geometry& shape = problem.geometry;
-  const int64_t strip = blockIdx.x % plan.strips, slice = blockIdx.x / plan.strips;
-  const int block_row = threadIdx.x / plan.block_packs, block_width = plan.block_packs * kLanes;
-  const int64_t column = strip * block_width + threadIdx.x % plan.block_packs * kLanes;
+  auto [plane, position] = divide(column, shape.inner);
+  int64_t channel = divide(plane, shape.channels).remainder;
+  TANHEXP_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    pass.template load_channel<Format>(problem, {sample, channel}, values[i]);
+    if (++position < shape.inner) continue;
+    position = 0;
+    if (++channel == shape.channels) channel = 0;
+  }
+}
 
-  Worker<Pass, Format, kLanes, kLanes> worker;
-  if (column < plan.width && block_row < plan.block_rows) {
-    int64_t channel = quotient(column, shape.inner);
-    int position = static_cast<int>(column - channel * shape.inner);
-    channel -= quotient(channel, shape.channels) * shape.channels;
-    TANHEXP_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
-      Pass::template load_channel<Format>(problem, channel, worker.values[i]);
-      if (++position < shape.inner) continue;
-      position = 0;
-      if (++channel == shape.channels) channel = 0;
-    }
+template <class Pass, class Format, int kLanes>
+__global__ void __launch_bounds__(kThreads, Columns<Pass, Format, kLanes>::kResidentBlocks)
+    columns_kernel(Pass pass, Problem problem, Columns<Pass, Format, kLanes> plan,
+                   Partials<typename Format::Real> partials) {
+  using Real = typename Format::Real;
+  using Plan = Columns<Pass, Format, kLanes>;
+  const Geometry& shape = problem.geometry;
+  const int tile_threads = plan.tile_packs * plan.tile_rows, tile_width = plan.tile_packs * kLanes;
+  const int tile_in_block = threadIdx.x / tile_threads, member = threadIdx.x % tile_threads;
+  const int64_t tile = in_walking_order<Pass>(blockIdx.x, gridDim.x) * plan.tiles_per_block + tile_in_block;
+  const auto [nth_slice, strip] = divide(tile, plan.strips);
+  const auto [sample, slice] = divide(nth_slice, plan.slices);
+  const bool has_tile = tile_in_block < plan.tiles_per_block && sample < shape.samples;
+  const int64_t tile_column = strip * tile_width, column = tile_column + member % plan.tile_packs * kLanes;
 
-    const int64_t first = slice * plan.block_rows + block_row;
-    const int64_t step = in_walking_order<Pass>(int64_t{plan.slices} * plan.block_rows, 1) * plan.joined;
-    const Site start{in_walking_order<Pass>(first, plan.whole_rows) * plan.joined, column};
-    worker.template run_whole<kUnroll>(problem, start, ColumnWalk{step}, plan.rows.count_for(first));
-    if (kLanes > 1 && first == 0) {
-      const Site end[] = {
-          {plan.whole_rows * plan.joined, column, 0, lanes_before<kLanes>(plan.short_width - column)}};
-      worker.run(problem, {false, false}, end);
-    }
+  Worker<Pass, Format, kLanes> worker;
+  if (has_tile && column < plan.width) {
+    load_columns<Format>(pass, problem, sample, column, worker.values);
+    const int64_t first = slice * plan.tile_rows + member / plan.tile_packs;
+    const int64_t row = sample * shape.outer + in_walking_order<Pass>(first, plan.rows) * plan.joined;
+    const StraightWalk<Plan::kRowsPerRound> walk{
+        addresses<Pass, typename Format::Stored>(problem, row, column), plan.stride,
+        plan.split.count_for(first)};
+    worker.template run<kLanes>(problem, walk);
   }
 
   if constexpr (Pass::kSums > 0) {
@@ -66,76 +97,97 @@ __global__ void __launch_bounds__(kThreads, Columns<Format>::kResidentBlocks)
       for (int i = 0; i < kLanes; ++i) shared[k][threadIdx.x * kLanes + i] = worker.sums[i][k];
     }
     __syncthreads();
-    for (int job = threadIdx.x; job < Pass::kSums * block_width; job += kThreads) {
-      const int k = job / block_width, i = job % block_width;
-      if (strip * block_width + i >= plan.width) continue;
-      Real sum = 0;
-      for (int row = 0; row < plan.block_rows; ++row) sum += shared[k][row * block_width + i];
-      partials.of_sum(k)[slice * plan.width + strip * block_width + i] = sum;
+    if (!has_tile) return;
+    TANHEXP_KEEP_LOOP
+    for (int i = member; i < tile_width && tile_column + i < plan.width; i += tile_threads) {
+      Real sums[Pass::kSums] = {};
+      for (int row = 0; row < plan.tile_rows; ++row) {
+        const int index = (tile_in_block * plan.tile_rows + row) * tile_width + i;
+        TANHEXP_UNROLL
+        for (int k = 0; k < Pass::kSums; ++k) sums[k] += shared[k][index];
+      }
+      store_sums<Format>(pass, problem, partials, nth_slice * plan.width + tile_column + i, sums);
     }
   }
 }
 
-// How many rows to join so that each starts on a pack boundary. Joining widens the partial sums too,
-// which pays only if many rows remain.
-template <class Pass>
-int64_t rows_to_join(const Problem& problem, int lanes) {
-  const int64_t width = problem.geometry.width(), rows = lanes / std::gcd(width, int64_t{lanes});
-  const auto has_gaps = [&](const Operand& operand) { return operand.data && operand.pitch != width; };
-  return !any_operand<Pass>(problem, has_gaps) && problem.geometry.outer >= 16 * rows ? rows : 1;
-}
+// A thread with fewer rows spends most of its instructions on loading its columns' values.
+constexpr int64_t kRowsWorthSetUp = 16;
 
-// Each slice leaves a row of partial sums. Together they may take a quarter of the input's bytes, or what
-// a small input needs to fill the GPU.
+// Partial sums may take a quarter of the input's bytes, or what a small input needs to fill the GPU.
+constexpr int64_t kInputPerPartialSums = 4;
+constexpr int64_t kPartialBytesPerMultiprocessor = 8192;
+
+// Each slice leaves a row of partial sums, so it should have this many rows.
 template <class Pass, class Format>
-int64_t affordable_slices(const Columns<Format>& plan, const Context& context) {
-  if (Pass::kSums == 0) return plan.whole_rows;
-  const int64_t input = plan.whole_rows * plan.width * sizeof(typename Format::Stored);
-  const int64_t row_of_sums = plan.width * Pass::kSums * sizeof(typename Format::Real);
-  return std::max<int64_t>(1, std::max(input / 4, int64_t{8192} * context.multiprocessors) / row_of_sums);
-}
+constexpr int64_t kRowsWorthPartials =
+    kInputPerPartialSums * Pass::kSums * sizeof(typename Format::Real) / sizeof(typename Format::Stored);
 
 template <class Pass, class Format>
-void launch_joined_columns(const Problem& problem, const Context& context, int64_t joined) {
-  using Plan = Columns<Format>;
-  constexpr auto kKernel = columns_kernel<Pass, Format>;
+constexpr int64_t kRowsWorthColumns = std::max(kRowsWorthSetUp, kRowsWorthPartials<Pass, Format>);
+
+template <class Pass, class Format>
+int64_t affordable_slices(int64_t rows, int64_t columns, const Context& context) {
+  if constexpr (Pass::kSums == 0) {
+    return rows;
+  } else {
+    const int64_t slice_bytes = columns * Pass::kSums * sizeof(typename Format::Real);
+    return std::max({int64_t{1}, rows / kRowsWorthPartials<Pass, Format>,
+                     kPartialBytesPerMultiprocessor * context.multiprocessors / slice_bytes});
+  }
+}
+
+template <class Pass, class Format, int kLanes>
+void launch_joined_columns(const Pass& pass, const Problem& problem, const Context& context, int joined) {
+  using Plan = Columns<Pass, Format, kLanes>;
+  constexpr auto kKernel = columns_kernel<Pass, Format, kLanes>;
   const Geometry& shape = problem.geometry;
 
   Plan plan;
-  plan.joined = static_cast<int>(joined);
-  plan.whole_rows = shape.outer / joined;
+  plan.joined = joined;
+  plan.rows = shape.outer / joined;
   plan.width = shape.width() * joined;
-  plan.short_width = shape.width() * (shape.outer % joined);
-  // A block is a warp of packs wide, or wider if there are too few rows to keep its threads busy.
-  const int64_t packs = plan.width / Plan::kLanes;
-  const int64_t widest = std::max<int64_t>(Plan::kLanes == 1 ? 4 * kWarpSize : kWarpSize,
-                                           kThreads / ceil_div(plan.whole_rows, 4 * Plan::kUnroll));
-  plan.strips = static_cast<unsigned>(ceil_div(packs, widest));
-  plan.block_packs = static_cast<int>(ceil_div(packs, plan.strips));
-  plan.block_rows = kThreads / plan.block_packs;
-  const int64_t capacity = int64_t{context.multiprocessors} * resident_blocks<kKernel>(kThreads);
-  const int64_t steps = ceil_div(plan.whole_rows, plan.block_rows);
-  const int64_t slices = slices_for<Pass>(plan.strips, steps, capacity, Plan::kUnroll, Plan::kSteps);
-  plan.slices = static_cast<unsigned>(std::min(slices, affordable_slices<Pass, Format>(plan, context)));
-  plan.rows = Deal(plan.whole_rows, int64_t{plan.slices} * plan.block_rows);
+  const int64_t packs = plan.width / kLanes;
+  plan.strips = ceil_div(packs, Plan::kWidestTile);
+  plan.tile_packs = static_cast<int>(ceil_div(packs, plan.strips));
+  const int64_t walks = shape.samples * plan.strips, block_rows = kThreads / plan.tile_packs;
+  plan.tiles_per_block =
+      static_cast<int>(std::clamp<int64_t>(block_rows / ceil_div(plan.rows, kRowsWorthSetUp), 1, walks));
+  plan.tile_rows = static_cast<int>(block_rows / plan.tiles_per_block);
+  const int64_t capacity = block_capacity<kKernel>(context) * plan.tiles_per_block;
+  plan.slices = std::min(slices_for<Pass>(walks, ceil_div(plan.rows, plan.tile_rows), capacity,
+                                          Plan::kFewestRows, Plan::kUsualRows),
+                         affordable_slices<Pass, Format>(plan.rows, shape.samples * plan.width, context));
+  const int64_t threads_per_column = plan.slices * plan.tile_rows, step = threads_per_column * joined;
+  plan.split = EvenSplit(plan.rows, threads_per_column);
+  plan.stride = distances<Pass, typename Format::Stored>(problem, kWalksBackwards<Pass> ? -step : step, 0);
 
   const auto partials = allocate_partials<Pass, typename Format::Real>(
-      context, {plan.slices * joined, shape.channels, shape.inner});
-  launch(kKernel, int64_t{plan.strips} * plan.slices, kThreads, context.stream, problem, plan, partials);
-  launch_totals<Pass, Format>(problem, context, partials);
+      context, {plan.slices * joined, shape.channels, shape.inner, shape.samples});
+  launch(kKernel, ceil_div(walks * plan.slices, plan.tiles_per_block), kThreads, context.stream, pass,
+         problem, plan, partials);
+  launch_totals<Format>(pass, problem, context, partials);
 }
 
-// Where packs cannot all be whole and aligned, a thread takes one element. Moving a pack lane by lane
-// would have a warp touch each memory sector many times.
+// How many rows to join into one so that every pack is whole and aligned, or 0 if that cannot be done.
+// Joining widens the partial sums too, which pays only if many rows remain.
 template <class Pass, class Format>
-void launch_columns(const Problem& problem, const Context& context) {
-  constexpr int kLanes = Columns<Format>::kLanes;
-  const int64_t joined = rows_to_join<Pass>(problem, kLanes), width = problem.geometry.width();
-  const Alignment aligned = alignment_of<Pass, typename Format::Stored, kLanes>(problem, width, 0);
-  if (aligned.inputs && aligned.outputs && width * joined % kLanes == 0) {
-    launch_joined_columns<Pass, Format>(problem, context, joined);
+int rows_to_join(const Problem& problem, int lanes) {
+  if (!aligned_from_start<Pass, typename Format::Stored>(problem, lanes)) return 0;
+  const int64_t outer = problem.geometry.outer, width = problem.geometry.width();
+  const int rows = lanes / static_cast<int>(std::gcd(width, int64_t{lanes}));
+  if (rows == 1) return problem.inputs[0].pitch % lanes == 0 ? 1 : 0;
+  const bool dense = every_operand<Pass>(problem, [&](const Operand& t) { return t.pitch == width; });
+  return dense && outer % rows == 0 && outer / rows >= kRowsWorthColumns<Pass, Format> ? rows : 0;
+}
+
+template <class Pass, class Format>
+void launch_columns(const Pass& pass, const Problem& problem, const Context& context) {
+  constexpr int kLanes = kColumnLanes<Pass, Format>;
+  if (const int joined = rows_to_join<Pass, Format>(problem, kLanes)) {
+    launch_joined_columns<Pass, Format, kLanes>(pass, problem, context, joined);
   } else {
-    launch_joined_columns<Pass, Unpacked<Format>>(problem, context, 1);
+    launch_joined_columns<Pass, Format, 1>(pass, problem, context, 1);
   }
 }
 

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <functional>
 
-#include "geometry.h"
+#include "ops/list.h"
 
 namespace tanhexp::cuda {
 
@@ -16,21 +16,24 @@ struct Context {
 };
 
 // Each has a source file of its own, so that they compile in parallel.
-void run_float16(const Problem& problem, const Context& context);
-void run_bfloat16(const Problem& problem, const Context& context);
-void run_float32(const Problem& problem, const Context& context);
-void run_float64(const Problem& problem, const Context& context);
+void run_float16(const AnyPass& pass, const Problem& problem, const Context& context);
+void run_bfloat16(const AnyPass& pass, const Problem& problem, const Context& context);
+void run_float32(const AnyPass& pass, const Problem& problem, const Context& context);
+void run_float64(const AnyPass& pass, const Problem& problem, const Context& context);
 
-inline void run(const Problem& problem, const Context& context) {
+// One of the kernels, for asking CUDA about. All are compiled for the same architectures.
+const void* any_kernel();
+
+inline void run(const AnyPass& pass, const Problem& problem, const Context& context) {
   switch (problem.dtype) {
     case DType::kFloat16:
-      return run_float16(problem, context);
+      return run_float16(pass, problem, context);
     case DType::kBFloat16:
-      return run_bfloat16(problem, context);
+      return run_bfloat16(pass, problem, context);
     case DType::kFloat32:
-      return run_float32(problem, context);
+      return run_float32(pass, problem, context);
     case DType::kFloat64:
-      return run_float64(problem, context);
+      return run_float64(pass, problem, context);
   }
 }
 

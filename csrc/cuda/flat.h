@@ -2,36 +2,49 @@
 // the other kernels' index arithmetic would be a large share of the work.
 #pragma once
 
-#include "cuda/context.h"
 #include "cuda/plan.h"
 
 namespace tanhexp::cuda {
 
-constexpr int kFlatUnroll = 2;
+template <class Format>
+struct Flat {
+  static constexpr int kLanes = Format::kWidestPack;
+  static constexpr int kPacksPerThread = kLanes > 1 ? 2 : 4;
+  static constexpr int kBlockElements = kThreads * kPacksPerThread * kLanes;
+};
 
-template <class Pass, class Format>
-__global__ void __launch_bounds__(kThreads) flat_kernel(Problem problem, Alignment aligned, int phase) {
-  constexpr int kLanes = Format::kWidestPack;
-  Worker<Pass, Format, kLanes, 1> worker;
-  Pass::template load_channel<Format>(problem, 0, worker.values[0]);
-  int64_t column = (int64_t{blockIdx.x} * kFlatUnroll * kThreads + threadIdx.x) * kLanes - phase;
-  Site sites[kFlatUnroll];
-  TANHEXP_UNROLL
-  for (Site& site : sites) {
-    site = {0, column, column < 0 ? phase : 0, lanes_before<kLanes>(problem.geometry.inner - column)};
-    column += kThreads * kLanes;
-  }
-  worker.run(problem, aligned, sites);
+// The block takes `count` packs of kLanes from element `start` on, one to each thread in turn.
+template <int kLanes, int kPacks, class Pass, class Format>
+TANHEXP_INLINE void run_span(Worker<Pass, Format, 1>& worker, const Problem& problem, int64_t start,
+                             unsigned count) {
+  using Stored = typename Format::Stored;
+  const StraightWalk<kPacks> walk{addresses<Pass, Stored>(problem, 0, start + threadIdx.x * kLanes),
+                                  distances<Pass, Stored>(problem, 0, kThreads * kLanes),
+                                  static_cast<int>((count + kThreads - 1 - threadIdx.x) / kThreads)};
+  worker.template run<kLanes>(problem, walk);
 }
 
 template <class Pass, class Format>
-void launch_flat(const Problem& problem, const Context& context) {
-  using Stored = typename Format::Stored;
-  constexpr int kLanes = Format::kWidestPack;
-  const int phase = phase_of<Stored, kLanes>(problem);
-  const int64_t count = problem.geometry.inner;
-  launch(flat_kernel<Pass, Format>, ceil_div(count + phase, kFlatUnroll * kThreads * kLanes), kThreads,
-         context.stream, problem, alignment_of<Pass, Stored, kLanes>(problem, count, phase), phase);
+__global__ void __launch_bounds__(kThreads) flat_kernel(Pass pass, Problem problem, bool aligned) {
+  using Plan = Flat<Format>;
+  Worker<Pass, Format, 1> worker;
+  pass.template load_channel<Format>(problem, {0, 0}, worker.values[0]);
+  const int64_t start = int64_t{blockIdx.x} * Plan::kBlockElements, rest = problem.geometry.inner - start;
+  const unsigned elements = rest < Plan::kBlockElements ? static_cast<unsigned>(rest) : Plan::kBlockElements;
+  const unsigned packs = aligned ? elements / Plan::kLanes : 0, packed = packs * Plan::kLanes;
+  run_span<Plan::kLanes, Plan::kPacksPerThread>(worker, problem, start, packs);
+  if constexpr (Plan::kLanes > 1) {
+    if (packed < elements)
+      run_span<1, kMostPacksPerRound>(worker, problem, start + packed, elements - packed);
+  }
+}
+
+template <class Pass, class Format>
+void launch_flat(const Pass& pass, const Problem& problem, const Context& context) {
+  using Plan = Flat<Format>;
+  launch(flat_kernel<Pass, Format>, ceil_div(problem.geometry.inner, Plan::kBlockElements), kThreads,
+         context.stream, pass, problem,
+         aligned_from_start<Pass, typename Format::Stored>(problem, Plan::kLanes));
 }
 
 }  // namespace tanhexp::cuda

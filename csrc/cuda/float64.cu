@@ -1,5 +1,5 @@
 #include "cuda/launch.h"
 
-void tanhexp::cuda::run_float64(const Problem& problem, const Context& context) {
-  run_in<WideFormat<double>>(problem, context);
+void tanhexp::cuda::run_float64(const AnyPass& pass, const Problem& problem, const Context& context) {
+  run_in<WideFormat<double>>(pass, problem, context);
 }

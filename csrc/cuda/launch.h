@@ -7,39 +7,53 @@
 
 namespace tanhexp::cuda {
 
-// Planes needs runs long enough that few packs are ragged. Columns needs enough rows to spread the cost
-// of each column's values; with too few, its partial sums would also be as large as the input.
-inline bool suits_planes(const Geometry& shape, bool has_sums) {
-  const int64_t shortest = shape.outer >= 16 ? 1024 : !has_sums ? 128 : shape.outer > 8 ? 8 : 2;
-  return shape.channels == 1 || shape.inner >= shortest;
+// In a plane this long the edges hardly count, so planes is best however many rows there are.
+constexpr int64_t kLongPlane = 1024;
+// With too few rows for columns and no sums, planes is best from this length on. With one row, as in
+// GroupNorm, columns would load a channel's values for every element, so planes takes over sooner.
+constexpr int64_t kMediumPlane = 128, kShortPlane = 32;
+// With no channels, one block adds up the partial sums of every column. So that it has few of them,
+// columns needs this many rows for a pass with sums, and rows no longer than this.
+constexpr int64_t kRowsWorthOneTotal = 256;
+constexpr int64_t kLongestMisalignedRow = 1 << 16;
+
+template <class Pass, class Format>
+bool suits_planes(const Geometry& shape) {
+  if (shape.channels == 1 || shape.inner >= kLongPlane) return true;
+  if (shape.outer >= kRowsWorthColumns<Pass, Format>) return false;
+  // Columns would leave too many partial sums, unless each column is a channel and needs none.
+  if (Pass::kSums > 0) return shape.inner > 1;
+  return shape.inner >= (shape.outer == 1 ? kShortPlane : kMediumPlane);
 }
 
-// Rows with gaps, such as a packed gate's halves, may start at another alignment in each tensor, which
-// columns copes with better. With few or very long rows, its partial sums would cost more than it saves.
+// Tensors with no alignment in common, such as the halves of a packed gate of odd width, move as single
+// elements. Columns does that in fewer instructions than planes, if it has enough rows.
 template <class Pass, class Format>
 bool has_many_misaligned_rows(const Problem& problem) {
   const Geometry& shape = problem.geometry;
-  const auto misaligned = [&](const Operand& t) {
-    return t.data && (t.pitch - shape.width()) % Planes<Format>::kLanes != 0;
-  };
-  const int64_t fewest_rows = Pass::kSums > 0 && shape.channels == 1 ? 256 : 16;
-  return shape.outer >= fewest_rows && shape.inner <= 1 << 16 && any_operand<Pass>(problem, misaligned);
+  const int64_t fewest_rows =
+      Pass::kSums > 0 && shape.channels == 1 ? kRowsWorthOneTotal : kRowsWorthColumns<Pass, Format>;
+  return shape.outer >= fewest_rows && (Pass::kSums == 0 || shape.inner <= kLongestMisalignedRow) &&
+         !aligned_alike<Pass, typename Format::Stored>(problem, Format::kWidestPack);
+}
+
+template <class Format, class Pass>
+void run_pass_in(const Pass& pass, const Problem& problem, const Context& context) {
+  const Geometry& shape = problem.geometry;
+  // Any further value belongs to a bias or a norm, which have channels.
+  if constexpr (Pass::kSums == 0 && Pass::kValues == WithFormula<Plain>::kValues) {
+    if (shape.elements() == shape.inner) return launch_flat<Pass, Format>(pass, problem, context);
+  }
+  if (suits_planes<Pass, Format>(shape) && !has_many_misaligned_rows<Pass, Format>(problem)) {
+    launch_planes<Pass, Format>(pass, problem, context);
+  } else {
+    launch_columns<Pass, Format>(pass, problem, context);
+  }
 }
 
 template <class Format>
-void run_in(const Problem& problem, const Context& context) {
-  visit_pass(problem, [&](auto pass) {
-    using Pass = decltype(pass);
-    if constexpr (Pass::kSums == 0 && Pass::kValues == Activation<Plain>::kValues) {
-      const Geometry& shape = problem.geometry;
-      if (shape.outer == 1 && shape.channels == 1) return launch_flat<Pass, Format>(problem, context);
-    }
-    if (suits_planes(problem.geometry, Pass::kSums > 0) && !has_many_misaligned_rows<Pass, Format>(problem)) {
-      launch_planes<Pass, Format>(problem, context);
-    } else {
-      launch_columns<Pass, Format>(problem, context);
-    }
-  });
+void run_in(const AnyPass& any_pass, const Problem& problem, const Context& context) {
+  std::visit([&](const auto& pass) { run_pass_in<Format>(pass, problem, context); }, any_pass);
 }
 
 }  // namespace tanhexp::cuda

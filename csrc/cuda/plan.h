@@ -3,52 +3,68 @@
 
 #include <algorithm>
 
+#include "cuda/context.h"
 #include "cuda/worker.h"
 
 namespace tanhexp::cuda {
 
-// Into how many slices to cut each of `strips` walks of `steps` steps, when the GPU runs `capacity`
-// slices at once. A pass with no sums takes about `steps_wanted` steps in each slice. One with sums
-// takes as few slices as fill the GPU evenly, since each slice leaves partial sums behind.
+// Each pack in flight takes at least a register, and a copy of the pass's code.
+constexpr int kMostPacksPerRound = 8;
+
+// A pass with sums runs in few waves of blocks, so a last wave that is half empty would show.
+constexpr int64_t kLeastPercentBusy = 90;
+
+// Into how many slices to cut each of `walks` walks of `steps` steps, when the GPU runs `capacity` slices
+// at once. A slice has at least `fewest_steps`, and about `usual_steps` if the pass has no sums. A pass with
+// sums takes as few slices as fill the GPU evenly, since each slice leaves partial sums behind.
 template <class Pass>
-int64_t slices_for(int64_t strips, int64_t steps, int64_t capacity, int unroll, int64_t steps_wanted) {
-  const int64_t most = ceil_div(steps, unroll);
-  if (Pass::kSums == 0) return std::min(most, std::max(ceil_div(steps, steps_wanted), capacity / strips));
+int64_t slices_for(int64_t walks, int64_t steps, int64_t capacity, int fewest_steps, int usual_steps) {
+  const int64_t most = ceil_div(steps, fewest_steps);
+  if (Pass::kSums == 0) return std::min(most, std::max(ceil_div(steps, usual_steps), capacity / walks));
   const int64_t fewest = ceil_div(steps, kMaxTerms);
-  for (int64_t waves = ceil_div(strips * fewest, capacity);; ++waves) {
-    const int64_t slices = waves * capacity / strips;
+  for (int64_t waves = ceil_div(walks * fewest, capacity);; ++waves) {
+    const int64_t slices = waves * capacity / walks;
     if (slices >= most) return most;
-    if (10 * slices * strips >= 9 * waves * capacity) return slices;
+    if (100 * slices * walks >= kLeastPercentBusy * waves * capacity) return slices;
   }
 }
 
+// How many of a kernel's blocks the GPU runs at once.
+template <auto kKernel>
+int64_t block_capacity(const Context& context) {
+  return int64_t{context.multiprocessors} * resident_blocks<kKernel>(kThreads);
+}
+
+// Leaves out the outputs that nobody asked for.
 template <class Pass, class Predicate>
-bool any_operand(const Problem& problem, const Predicate& predicate) {
-  return std::any_of(problem.inputs, problem.inputs + Pass::kInputs, predicate) ||
-         std::any_of(problem.outputs, problem.outputs + Pass::kOutputs, predicate);
+bool every_operand(const Problem& problem, const Predicate& predicate) {
+  for (int k = 0; k < kOperands<Pass>; ++k) {
+    if (operand<Pass>(problem, k).data && !predicate(operand<Pass>(problem, k))) return false;
+  }
+  return true;
 }
 
+// The lane of an aligned pack that holds a tensor's first element.
 template <class Stored>
-int64_t element_index(const void* data) {
-  return static_cast<int64_t>(reinterpret_cast<uintptr_t>(data) / sizeof(Stored));
+int first_lane(const Operand& tensor, int lanes) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(tensor.data) / sizeof(Stored) % lanes);
 }
 
-// Packs follow the output's alignment, since unaligned stores cost more than unaligned loads.
-template <class Stored, int kLanes>
-int phase_of(const Problem& problem) {
-  const Operand& leader = problem.outputs[0].data ? problem.outputs[0] : problem.inputs[0];
-  return element_index<Stored>(leader.data) % kLanes;
+// Whether each element lies in the same lane of an aligned pack in every tensor.
+template <class Pass, class Stored>
+bool aligned_alike(const Problem& problem, int lanes) {
+  const Operand& x = problem.inputs[0];
+  const bool one_row = problem.geometry.samples * problem.geometry.outer == 1;
+  return every_operand<Pass>(problem, [&](const Operand& tensor) {
+    return first_lane<Stored>(tensor, lanes) == first_lane<Stored>(x, lanes) &&
+           (one_row || (tensor.pitch - x.pitch) % lanes == 0);
+  });
 }
 
-// Packs start where a dense tensor's index plus `phase` is a multiple of kLanes.
-template <class Pass, class Stored, int kLanes>
-Alignment alignment_of(const Problem& problem, int64_t dense_pitch, int phase) {
-  const auto aligned = [&](const Operand& operand) {
-    return !operand.data || (element_index<Stored>(operand.data) % kLanes == phase &&
-                             (operand.pitch - dense_pitch) % kLanes == 0);
-  };
-  return {std::all_of(problem.inputs, problem.inputs + Pass::kInputs, aligned),
-          std::all_of(problem.outputs, problem.outputs + Pass::kOutputs, aligned)};
+// Whether they also all start on a pack boundary.
+template <class Pass, class Stored>
+bool aligned_from_start(const Problem& problem, int lanes) {
+  return first_lane<Stored>(problem.inputs[0], lanes) == 0 && aligned_alike<Pass, Stored>(problem, lanes);
 }
 
 }  // namespace tanhexp::cuda

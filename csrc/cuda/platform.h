@@ -6,14 +6,15 @@
 #include <cuda_runtime.h>
 
 #include <atomic>
-#include <cstring>
 
 #include "geometry.h"
+
+// Unrolling a loop with no fixed count would cost registers and compile time.
+#define TANHEXP_KEEP_LOOP _Pragma("unroll 1")
 
 namespace tanhexp::cuda {
 
 struct Float16 {
-  static constexpr float kLargest = 0x1.ffcp15f;
   static TANHEXP_INLINE float low(uint32_t pair) { return __half2float(__ushort_as_half(pair & 0xffff)); }
   static TANHEXP_INLINE float high(uint32_t pair) { return __half2float(__ushort_as_half(pair >> 16)); }
   static TANHEXP_INLINE uint32_t pair(float low, float high) {
@@ -23,7 +24,6 @@ struct Float16 {
 };
 
 struct BFloat16 {
-  static constexpr float kLargest = 0x1.fep127f;
   static TANHEXP_INLINE float low(uint32_t pair) { return __uint_as_float(pair << 16); }
   static TANHEXP_INLINE float high(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
   static TANHEXP_INLINE uint32_t pair(float low, float high) {
@@ -34,11 +34,6 @@ struct BFloat16 {
 
 TANHEXP_INLINE float approximate_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-TANHEXP_INLINE float approximate_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -63,23 +58,25 @@ TANHEXP_INLINE Real clamp_keeping_nan(Real x, Real low, Real high) {
   return x < low ? low : x > high ? high : x;
 }
 
-// Beside the code for ragged packs, the compiler would split a plain assignment into a store for each word.
-template <class Word, int kWords>
-TANHEXP_INLINE void store_16_bytes(void* to, const Word (&words)[kWords]) {
-  uint4 bits;
-  static_assert(sizeof bits == sizeof words);
-  memcpy(&bits, words, sizeof bits);
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "r"(bits.x),
-               "r"(bits.y), "r"(bits.z), "r"(bits.w)
-               : "memory");
+// The same between -limit and limit, which newer GPUs do in one instruction.
+TANHEXP_INLINE float clamp_magnitude_keeping_nan(float x, float limit) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+#else
+  return clamp_keeping_nan(x, -limit, limit);
+#endif
 }
 
-TANHEXP_INLINE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// Tells the compiler that an address is in global memory, which it cannot know of an integer.
+template <class T>
+TANHEXP_INLINE T& in_global_memory(uintptr_t address) {
+  return *static_cast<T*>(__cvta_global_to_generic(address));
 }
 
+// The value of the thread that is `distance` further on in the warp.
 template <class Real>
-TANHEXP_INLINE Real from_lane_above(Real value, int distance) {
+TANHEXP_INLINE Real shuffle_down(Real value, int distance) {
   return __shfl_down_sync(0xffffffff, value, distance);
 }
 
@@ -90,7 +87,7 @@ void launch(void (*kernel)(Arguments...), int64_t blocks, int threads, void* str
   kernel<<<static_cast<unsigned>(blocks), threads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
 }
 
-// On the current device. The order of the sums depends on it, so unlike GPUs must not share an answer.
+// How many blocks a multiprocessor runs at once. Cached per device, because it fixes the order of the sums.
 template <auto kKernel>
 int resident_blocks(int threads) {
   static std::atomic<int> of_device[128];  // torch's device index is an int8_t.

@@ -4,6 +4,8 @@
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
 
+#include <utility>
+
 #include "cuda/context.h"
 
 namespace tanhexp {
@@ -18,8 +20,17 @@ void run_on_cuda(const AnyPass& pass, const Problem& problem, c10::Device device
     scratch = c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
     return scratch.get();
   };
-  cuda::run(pass, problem, {c10::cuda::getCurrentCUDAStream(device.index()).stream(), multiprocessors, allocate});
+  cuda::run(pass, problem,
+            {c10::cuda::getCurrentCUDAStream(device.index()).stream(), multiprocessors, allocate});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
+
+// The architectures, such as 90, of the machine code that the device runs and of the PTX that it came from.
+std::pair<int, int> cuda_code_versions(c10::DeviceIndex device) {
+  const c10::cuda::CUDAGuard guard(device);
+  cudaFuncAttributes attributes;
+  C10_CUDA_CHECK(cudaFuncGetAttributes(&attributes, cuda::any_kernel()));
+  return {attributes.binaryVersion, attributes.ptxVersion};
 }
 
 }  // namespace tanhexp

@@ -23,6 +23,7 @@ struct Gate : Plain {
 };
 
 // The forward of order 1 is left out: it is Backward<Plain, false>, with `up` as the incoming gradient.
-using GatePasses = Joined<ForwardPasses<Gate<0>, Gate<2>, Gate<3>>, BackwardPasses<Gate<0>, Gate<1>, Gate<2>>>;
+using GatePasses =
+    Joined<ForwardPasses<Gate<0>, Gate<2>, Gate<3>>, BackwardPasses<Gate<0>, Gate<1>, Gate<2>>>;
 
 }  // namespace tanhexp

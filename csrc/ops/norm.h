@@ -124,7 +124,8 @@ struct NormDxFromDz {
   TANHEXP_INLINE void load_channel(const Problem&, Channel channel, Real* values) const {
     const int64_t group = norm.group_of(channel);
     values[kMean] = norm.mean.at<Real>(group);
-    values[kScale] = is_scaled ? 1 : norm.weight.at<Real>(channel.index) * norm.inverse_deviation<Real>(group);
+    values[kScale] =
+        is_scaled ? 1 : norm.weight.at<Real>(channel.index) * norm.inverse_deviation<Real>(group);
     through.load(norm, channel, values[kOffset], values[kSlope]);
   }
 

@@ -1,107 +1,251 @@
-// Runs every CUDA pass on the shapes given as arguments, and compares it with the papers' equations.
-// Each buffer is exactly as long as its tensor, so that AddressSanitizer sees any stray access.
+// Runs the CUDA passes on the host and compares them with the oracle. tests/test_emulation.py gives the
+// arguments, each as name=number. It prints the first wrong result and exits with 1.
 
 #include <cstdio>
+#include <map>
 #include <random>
+#include <string>
 
-#include "cuda/launch.h"
+#include "cases.h"
+#include "cuda/context.h"
+#include "tensors.h"
 
 using namespace tanhexp;
-using Format = cuda::FORMAT;
-using Real = Format::Real;
-using Stored = Format::Stored;
+using oracle::Bounded;
 
-constexpr double kTolerance = sizeof(Stored) == 2 ? 8e-3 : sizeof(Stored) == 4 ? 5e-6 : 1e-13;
-constexpr double kSumTolerance = sizeof(Real) == 4 ? 1e-5 : 1e-13;
-std::mt19937 generator;
-Real draw() { return std::uniform_real_distribution<Real>(-2, 2)(generator); }
+namespace {
 
-void check(Stage stage, Fusion fusion, Geometry shape, int64_t gap, int in_offset, int out_offset, int sms) {
-  const int64_t pitch = shape.width() + gap, length = shape.outer * pitch - gap;
-  Problem p{stage, fusion, {}, shape};
-  std::vector<Stored> tensors[5];
-  for (int k = 0; k < 5; ++k) {
-    const int offset = k < 3 ? in_offset : out_offset;
-    tensors[k].resize(offset + length);
-    for (Stored& element : tensors[k])
-      element = Format::part(Format::round(std::array{draw(), Real()}.data()), 0);
-    (k < 3 ? p.inputs[k] : p.outputs[k - 3]) = {tensors[k].data() + offset, pitch};
-  }
-  std::vector<Real> values[8], totals[kMaxSums], scratch;
-  for (int k = 0;
-       ChannelValue* v : {&p.alpha, &p.a, &p.bias, &p.weight, &p.mean, &p.var, &p.dbias, &p.dweight}) {
-    for (int64_t c = 0; c < shape.channels; ++c) values[k].push_back(v == &p.var ? 3 + draw() : draw() / 2);
-    *v = {values[k++].data(), 1, 0};
-  }
-  for (int k = 0; k < kMaxSums; ++k) totals[k].assign(shape.channels, NAN), p.totals[k] = totals[k].data();
-  const auto allocate = [&](size_t bytes) {
-    return scratch.assign(bytes / sizeof(Real), NAN), scratch.data();
-  };
-  cuda::run_in<Format>(p, {nullptr, sms, allocate});
+std::map<std::string, int64_t> options;
+Type type, real;
+std::mt19937_64 generator;
+const char* pass_name = "";
 
-  const size_t input_bytes = shape.outer * shape.width() * sizeof(Stored);
-  if (input_bytes > 16384u * sms && shape.per_channel() > 8 && scratch.size() * sizeof(Real) >= input_bytes) {
-    std::printf("stage %d, fusion %d: the partial sums are as large as the input\n", int(stage), int(fusion));
-    std::exit(1);
-  }
+Exact draw(double low, double high) { return std::uniform_real_distribution(low, high)(generator); }
 
-  const auto expect = [&](double actual, double expected, double error) {
-    if (std::abs(actual - expected) <= error) return;
-    std::printf("stage %d, fusion %d: %g, expected %g\n", int(stage), int(fusion), actual, expected);
-    std::exit(1);
-  };
-  const bool norm = fusion >= Fusion::kNorm, residual = fusion == Fusion::kNormResidual,
-             gated = fusion == Fusion::kGate;
-  for (int64_t c = 0, n = shape.per_channel(); c < shape.channels; ++c) {
-    const auto of = [&](const ChannelValue& v) -> double { return v.at<Real>(c); };
-    double sums[kMaxSums] = {}, magnitudes[kMaxSums] = {};
-    std::vector<double> outputs, terms;
-    for (int64_t i = 0; i < n; ++i) {
-      const int64_t index = i / shape.inner * pitch + c * shape.inner + i % shape.inner;
-      const auto at = [&](const Operand& t) -> double {
-        return Format::widen(static_cast<Stored*>(t.data)[index]);
-      };
-      const double x = at(p.inputs[0]), second = at(p.inputs[1]), g = at(p.inputs[1 + (gated || residual)]);
-      const double xhat = (x - of(p.mean)) / std::sqrt(of(p.var)),
-                   scale = of(p.weight) / std::sqrt(of(p.var));
-      const double z = (norm ? xhat * of(p.weight) : x) + (norm || fusion == Fusion::kBias) * of(p.bias) +
-                       residual * second;
-      const double u = std::exp(of(p.alpha) * z), t = std::tanh(u + of(p.a)),
-                   s = std::pow(std::cosh(u + of(p.a)), -2);
-      const double up = gated ? second : 1, dz = g * up * (t + of(p.alpha) * z * u * s);
-      if (stage == Stage::kForward) {
-        outputs = {z * t * up};
-      } else if (stage == Stage::kMoments) {
-        terms = {x / n, x * x / n};
-      } else if (stage == Stage::kNormDxFromGrad || stage == Stage::kNormDxFromDz) {
-        outputs = {scale * ((stage == Stage::kNormDxFromDz ? second : dz) -
-                            (of(p.dbias) + xhat * of(p.dweight)) / n)};
-      } else {
-        outputs = {norm ? dz * scale : dz, gated ? g * z * t : dz}, terms = {dz, dz * xhat};
-        outputs.resize(1 + (gated || norm)), terms.resize(norm ? 2 : fusion == Fusion::kBias);
-        if (stage == Stage::kLearningBackward)
-          terms.insert(terms.end(), {g * up * z * z * u * s, g * up * z * s});
-      }
-      for (int k = 0; double y : outputs)
-        expect(at(p.outputs[k++]), y, kTolerance * std::abs(y) + kSumTolerance / 2);
-      for (int k = 0; double term : terms) sums[k] += term, magnitudes[k++] += std::abs(term);
-    }
-    if (stage == Stage::kMoments) sums[1] -= sums[0] * sums[0];
-    for (size_t k = 0; k < terms.size(); ++k)
-      expect(totals[k][c], sums[k], kSumTolerance * (magnitudes[k] + 0.5));
-  }
+void require(bool holds, const char* what, int64_t index = 0, Exact actual = 0, Bounded expected = {}) {
+  if (holds) return;
+  std::printf("%s\n%s %ld: %.17Lg, expected %.17Lg within %Lg\n", pass_name, what, long{index}, actual,
+              expected.value, expected.error);
+  std::exit(1);
 }
 
-// Arguments: outer, channels, inner, the gap between rows, the inputs' and outputs' offsets, multiprocessors.
-int main(int, char** argv) {
-  const auto number = [&](int i) { return std::atoi(argv[i]); };
-  const auto run = [&](Stage stage, Fusion fusion) {
-    check(stage, fusion, {number(1), number(2), number(3)}, number(4), number(5), number(6), number(7));
-  };
-  for (Fusion fusion : {Fusion::kNone, Fusion::kBias, Fusion::kGate, Fusion::kNorm, Fusion::kNormResidual}) {
-    for (Stage stage : {Stage::kForward, Stage::kBackward, Stage::kLearningBackward}) run(stage, fusion);
+// `actual` was rounded to `stored`, and may have been flushed to zero before.
+void expect(const char* what, int64_t index, Exact actual, Bounded expected, const Type& stored) {
+  expected.error += stored.ulp(std::abs(expected.value) + expected.error) / 2 + 16 * real.smallest_normal;
+  const bool may_overflow = std::abs(expected.value) + expected.error > stored.largest;
+  const bool right = std::isnan(expected.value) ? std::isnan(actual)
+                     : std::isinf(actual)       ? may_overflow
+                                                : std::abs(actual - expected.value) <= expected.error;
+  require(right, what, index, actual, expected);
+}
+
+// Returns the bytes of the partial sums.
+size_t run(const AnyPass& pass, const Problem& problem) {
+  std::vector<unsigned char> scratch;
+  const auto allocate = [&](size_t bytes) { return scratch.assign(bytes, 0xff), scratch.data(); };
+  cuda::run(pass, problem, {nullptr, static_cast<int>(options.at("multiprocessors")), allocate});
+  return scratch.size();
+}
+
+// The leading 16 bits are given, and any others are random.
+Exact with_leading_bits(uint64_t leading) {
+  const int others = 8 * type.bytes - 16;
+  return type.decode(leading << others | (generator() & ((uint64_t{1} << others) - 1)));
+}
+
+// Half of them have any finite magnitude or are NaN, and half lie where exp() leaves the normal range or
+// tanh() saturates.
+Exact draw_extreme() {
+  const Exact any = with_leading_bits(generator() % 65536), tail = std::log(real.largest) * draw(0.95, 1.2);
+  const Exact chosen[] = {tail, -tail, draw(0, 4), draw(-20, 8), 0, type.largest, -type.largest, NAN};
+  return generator() % 2 && !std::isinf(any) ? any : chosen[generator() % std::size(chosen)];
+}
+
+// Every pass on one shape.
+class ShapeCheck {
+ public:
+  ShapeCheck() {
+    for (int k = 0; k < kMaxInputs; ++k) {
+      Tensor& input = inputs_.emplace_back(full_size(k == 0 ? "x" : k == 1 ? "second" : "third"));
+      for (int64_t i = 0; i < shape_.elements(); ++i)
+        input.set(i, k == 0 && extreme_ ? draw_extreme() : draw(-2, 2));
+    }
+    for (int64_t c = 0; extreme_ && c < shape_.channels; ++c) {
+      alpha_.set(c, std::array{1.0, 0.0, -1.0, 4.0, -0.125, 100.0}[generator() % 6]);
+      a_.set(c, std::array{0.0, 0.0, 0.5, -3.0, -1000.0}[generator() % 5]);
+    }
   }
-  for (Stage stage : {Stage::kNormDxFromGrad, Stage::kNormDxFromDz, Stage::kMoments})
-    run(stage, Fusion::kNorm);
-  std::puts("ok");
+
+  void run_every_pass() {
+    const auto of = [](Tensor& values) { return ChannelValue{values.operand().data, 1, 0}; };
+    PassArguments given{{of(alpha_), of(a_)},
+                        {of(weight_), of(bias_), of(mean_), of(var_), kEps, groups_, group_size_},
+                        {of(dz_sum_), of(dz_normalised_sum_), of(weight_), kCount},
+                        dz_is_scaled_};
+    if (shape_.samples == 1 && shape_.per_channel() > 1) {
+      given.moments = {running_mean_.operand().data, running_var_.operand().data, kMomentum};
+    }
+    for (const Case& each : cases_of(AllPasses{}, given)) check(each);
+  }
+
+ private:
+  static constexpr double kEps = 0.125, kCount = 7, kMomentum = 0.25, kRunningStart = 2;
+
+  Tensor full_size(const std::string& name) const {
+    return {type, shape_.samples * shape_.outer, shape_.width(), options.at(name + "_gap"),
+            options.at(name + "_offset")};
+  }
+
+  static Tensor drawn(int64_t count, double low, double high) {
+    Tensor values(real, 1, count);
+    for (int64_t i = 0; i < count; ++i) values.set(i, draw(low, high));
+    return values;
+  }
+
+  void check(const Case& each) {
+    pass_name = each.name;
+    Problem problem{type.dtype, shape_};
+    std::vector<Tensor> outputs(each.outputs, full_size("output"));
+    std::vector<Tensor> totals(each.sums, Tensor(real, shape_.samples, shape_.channels));
+    const int64_t absent_outputs = options.at("absent_outputs"), absent_totals = options.at("absent_totals");
+    for (int k = 0; k < kMaxInputs; ++k) problem.inputs[k] = inputs_[k].operand();
+    if (options.at("in_place") && each.outputs > 0) problem.inputs[0] = (outputs[0] = inputs_[0]).operand();
+    for (int k = 0; k < each.outputs; ++k) {
+      if (!(absent_outputs >> k & 1)) problem.outputs[k] = outputs[k].operand();
+    }
+    for (int k = 0; k < each.sums; ++k) {
+      if (!(absent_totals >> k & 1)) problem.totals[k] = totals[k].operand().data;
+    }
+
+    const size_t partial_bytes = run(each.pass, problem), allowance = 8192 * options.at("multiprocessors");
+    require(partial_bytes <= std::max<size_t>(allowance, shape_.elements() * type.bytes / 4),
+            "too many bytes of partial sums:", partial_bytes);
+    for (const Tensor& output : outputs) require(output.gaps_are_untouched(), "a gap was written");
+
+    for (int64_t n = 0; n < shape_.samples * shape_.channels; ++n) {
+      const Channel channel{n / shape_.channels, n % shape_.channels};
+      const bool moments = each.description.kind == Description::kMoments;
+      const std::vector<Bounded> sums =
+          moments ? check_moments(channel) : check_elements(each, problem, outputs, channel);
+      for (size_t k = 0; k < sums.size(); ++k) {
+        if (problem.totals[k]) expect("total of channel", n, totals[k][n], sums[k], real);
+      }
+    }
+  }
+
+  int64_t index_of(Channel channel, int64_t i) const {
+    const int64_t row = channel.sample * shape_.outer + i / shape_.inner;
+    return row * shape_.width() + channel.index * shape_.inner + i % shape_.inner;
+  }
+
+  // Returns the sums that the channel should have, or none if nothing is promised.
+  std::vector<Bounded> check_elements(const Case& each, const Problem& problem,
+                                      const std::vector<Tensor>& outputs, Channel channel) const {
+    const int64_t c = channel.index, group = channel.sample * groups_ + c / group_size_;
+    const oracle::Arguments arguments{alpha_[c],  a_[c],          bias_[c],
+                                      weight_[c], mean_[group],   var_[group],
+                                      kEps,       dz_sum_[group], dz_normalised_sum_[group],
+                                      kCount,     dz_is_scaled_};
+    const oracle::Precision precision{real.ulp(1), real.smallest_normal, real.largest, type.bytes == 2};
+    std::vector<Bounded> sums(each.sums);
+    for (int64_t i = 0; i < shape_.per_channel(); ++i) {
+      const int64_t index = index_of(channel, i);
+      const oracle::Expected expected = oracle::expected(
+          each.description, precision, arguments, {inputs_[0][index], inputs_[1][index], inputs_[2][index]});
+      require(expected.output_count == each.outputs && expected.term_count == each.sums,
+              "the oracle has other results");
+      if (expected.overflows) return {};
+      for (int k = 0; k < each.outputs; ++k) {
+        if (problem.outputs[k].data)
+          expect("output element", index, outputs[k][index], expected.outputs[k], type);
+      }
+      for (int k = 0; k < each.sums; ++k) {
+        sums[k].value += expected.terms[k].value;
+        sums[k].error += expected.terms[k].error + sum_error_ * std::abs(expected.terms[k].value);
+      }
+    }
+    return sums;
+  }
+
+  std::vector<Bounded> check_moments(Channel channel) const {
+    const int64_t count = shape_.per_channel();
+    Exact mean = 0, var = 0, spread = 0;
+    for (int64_t i = 0; i < count; ++i) mean += inputs_[0][index_of(channel, i)] / count;
+    for (int64_t i = 0; i < count; ++i) {
+      const Exact deviation = inputs_[0][index_of(channel, i)] - mean;
+      var += deviation * deviation / count;
+      spread = std::max(spread, std::abs(deviation));
+    }
+    // The sums are taken about one of the elements.
+    const Exact mean_error = sum_error_ * spread, var_error = sum_error_ * (var + spread * spread);
+    if (shape_.samples == 1 && count > 1) {
+      const auto updated = [](Exact observed) {
+        return (1 - kMomentum) * kRunningStart + kMomentum * observed;
+      };
+      const int64_t c = channel.index;
+      expect("running mean", c, running_mean_[c], {updated(mean), mean_error + real.ulp(2)}, real);
+      expect("running variance", c, running_var_[c],
+             {updated(var * count / (count - 1)), var_error + real.ulp(2)}, real);
+    }
+    return {{mean, mean_error}, {var, var_error}};
+  }
+
+  const Geometry shape_{options.at("outer"), options.at("channels"), options.at("inner"),
+                        options.at("samples")};
+  const int64_t group_size_ = options.at("group_size"), groups_ = shape_.channels / group_size_;
+  const int64_t channels_ = shape_.channels, all_groups_ = shape_.samples * groups_;
+  const bool extreme_ = options.at("extreme"), dz_is_scaled_ = generator() % 2;
+  const Exact sum_error_ = real.bytes == 4 ? 4e-6 : 1e-14;
+  std::vector<Tensor> inputs_;
+  Tensor alpha_ = drawn(channels_, -1.5, 1.5), a_ = drawn(channels_, -1, 1);
+  Tensor weight_ = drawn(channels_, -1, 1), bias_ = drawn(channels_, -1, 1);
+  Tensor mean_ = drawn(all_groups_, -1, 1), var_ = drawn(all_groups_, 1, 5);
+  Tensor dz_sum_ = drawn(all_groups_, -1, 1), dz_normalised_sum_ = drawn(all_groups_, -1, 1);
+  Tensor running_mean_ = drawn(channels_, kRunningStart, kRunningStart), running_var_ = running_mean_;
+};
+
+// Prints the worst errors of the value and of df/dx at alpha = 1 and a = 0, in ulp. The inputs have every
+// pattern of their leading 16 bits.
+void print_worst_errors() {
+  constexpr int kCount = 65536;
+  Tensor x(type, 1, kCount), ones = x, value = x, slope = x, learned_slope = x;
+  for (int i = 0; i < kCount; ++i) x.set(i, with_leading_bits(i)), ones.set(i, 1);
+  if (type.bytes > 2) x.set(1, INFINITY), x.set(2, -INFINITY);
+  const Coefficients standard{{nullptr, 0, 1}, {nullptr, 0, 0}};
+  const auto run_into = [&](const AnyPass& pass, Tensor& output) {
+    run(pass, {type.dtype, {1, 1, kCount}, {x.operand(), ones.operand()}, {output.operand()}});
+  };
+  run_into(Forward<Plain>{{standard}}, value);
+  run_into(Backward<Plain, false>{{standard}}, slope);
+  run_into(Backward<Plain, true>{{standard}}, learned_slope);
+
+  Exact worst[2] = {};
+  for (int i = 0; i < kCount; ++i) {
+    const oracle::Standard exact = oracle::standard(x[i]);
+    const auto note = [&](Exact& worst, Exact actual, Exact expected, Exact magnitude) {
+      require(std::isnan(actual) == std::isnan(x[i]), "NaN at element", i, actual, {expected});
+      if (actual == expected || std::isnan(actual)) return;
+      // u may be flushed to zero below the normal range.
+      const Exact flushed = x[i] < std::log(real.smallest_normal) * 0.999999 ? std::abs(magnitude) : 0;
+      worst = std::max(worst, (std::abs(actual - expected) - flushed) / type.ulp(magnitude));
+    };
+    note(worst[0], value[i], exact.value, exact.value);
+    for (const Tensor* each : {&slope, &learned_slope})
+      note(worst[1], (*each)[i], exact.slope, exact.slope_magnitude);
+  }
+  std::printf("%.3Lf %.3Lf\n", worst[0], worst[1]);
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  for (int i = 1; i < count; ++i) {
+    const std::string argument = arguments[i];
+    const size_t equals = argument.find('=');
+    options[argument.substr(0, equals)] = std::stol(argument.substr(equals + 1));
+  }
+  type = kTypes[options.at("dtype")], real = type.arithmetic();
+  generator.seed(options.at("seed"));
+  cuda::exp2_direction = options.at("exp2_direction"), cuda::tanh_direction = options.at("tanh_direction");
+  options.at("worst_errors") ? print_worst_errors() : ShapeCheck().run_every_pass();
 }
