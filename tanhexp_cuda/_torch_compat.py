@@ -5,7 +5,9 @@ read, and the feature that needs it raises an error that names it.
 """
 
 import pkgutil
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +15,8 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 MISSING: list[str] = []
+
+HookTable = dict[int, Callable[..., Any]]
 
 
 def _private(path: str) -> Any:
@@ -44,6 +48,8 @@ _require_attributes(
     nn.Module(),
     *("_modules", "_buffers", "_parameters", "_apply"),
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    *("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"),
+    "_is_full_backward_hook",
 )
 _require_attributes(nn.BatchNorm1d, "_check_input_dim")
 
@@ -55,6 +61,19 @@ def is_exporting() -> bool:
     if _HAS_EXPORTING_FLAG:
         return torch.compiler._is_exporting_flag  # type: ignore[attr-defined,unused-ignore]
     return torch.compiler.is_exporting()
+
+
+def is_compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def call_with_side_effects(function: Callable[..., None], *arguments: object) -> None:
+    """torch 2.11 refuses any write within a compiled checkpoint(), even one that is undone there."""
+    if torch.compiler.is_dynamo_compiling():
+        # Looked up here, because importing the compiler takes seconds.
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
+    else:
+        function(*arguments)
 
 
 def is_in_backward() -> bool:
@@ -105,6 +124,25 @@ def has_hooks(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or _has_any_global_hook()
     )
+
+
+def hooks_of(module: nn.Module) -> Iterator[tuple[HookTable, int, Callable[..., Any]]]:
+    """Each hook that a call runs: its table, its key there, and `register(module, hook)` for one like it."""
+    for key in module._forward_pre_hooks:
+        options: dict[str, Any] = {"with_kwargs": key in module._forward_pre_hooks_with_kwargs}
+        yield module._forward_pre_hooks, key, partial(nn.Module.register_forward_pre_hook, **options)
+    for key in module._forward_hooks:
+        options = {
+            "with_kwargs": key in module._forward_hooks_with_kwargs,
+            "always_call": key in module._forward_hooks_always_called,
+        }
+        yield module._forward_hooks, key, partial(nn.Module.register_forward_hook, **options)
+    for key in module._backward_pre_hooks:
+        yield module._backward_pre_hooks, key, nn.Module.register_full_backward_pre_hook
+    for key in module._backward_hooks:
+        full = module._is_full_backward_hook
+        register = nn.Module.register_full_backward_hook if full else nn.Module.register_backward_hook
+        yield module._backward_hooks, key, register
 
 
 def check_input_rank(norm: Any, x: Tensor) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ._torch_compat import is_in_backward
+from ._torch_compat import call_with_side_effects, is_in_backward
 
 _SKIPPED_FRAMES = (f"{__package__}.", nn.Module.__module__)
 
@@ -52,12 +52,7 @@ class _Progress:
         self.in_block = False
 
     def move_to(self, calls: int, in_block: bool) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            # torch 2.11 refuses any write within a compiled checkpoint(), even one that is undone there.
-            unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
-            unchecked(_Progress._write, self, calls, in_block)
-        else:
-            self._write(calls, in_block)
+        call_with_side_effects(_Progress._write, self, calls, in_block)
 
     def _write(self, calls: int, in_block: bool) -> None:
         self.calls, self.in_block = calls, in_block

@@ -75,6 +75,12 @@ def test_no_private_name_is_missing():
     assert _torch_compat.MISSING == [], f"torch {torch.__version__} lacks these"
 
 
+def test_no_private_name_that_is_looked_up_late_is_missing():
+    assert callable(torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer)
+    jagged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    assert _torch_compat.with_values(jagged, jagged.values()).shape == jagged.shape
+
+
 def test_missing_names_are_listed_and_do_not_break_import():
     command = [sys.executable, "-c", IMPORT_WITHOUT_PRIVATE_NAMES]
     hidden, missing = json.loads(subprocess.check_output(command, cwd=PACKAGE.parent))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ._private import HookTable, hooks_of
+from .._torch_compat import HookTable, hooks_of
 
 
 class InheritedHook:

@@ -13,8 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from .._torch_compat import buffers_of, tree_leaves, tree_map_only
-from ._private import is_compiler_loaded
+from .._torch_compat import buffers_of, is_compiler_loaded, tree_leaves, tree_map_only
 
 ExampleInputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
 

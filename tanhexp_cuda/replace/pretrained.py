@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._torch_compat import hooks_of
 from ..modules import COEFFICIENTS, Activation, LazyLearnableTanhExp, LearnableTanhExp, TanhExp
 from ..per_call import Caller, PerCall
-from ._private import hooks_of
 from .sites import Site
 
 # transformers refuses to load a model whose `fusion_config` has an unknown name, and quotes that name.
