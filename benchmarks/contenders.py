@@ -86,7 +86,7 @@ def _our_function(case: Case, tensors: Tensors) -> Function:
         return lambda x: tanhexp_cuda.tanhexp_glu(x, other, alpha=alpha, a=a)
     if case.grouped:
         groups, weight = case.groups, tensors["weight"]
-        return lambda x: tanhexp_cuda.functional.group_norm_tanhexp(
+        return lambda x: tanhexp_cuda.group_norm_tanhexp(
             x, groups, weight, bias, alpha=alpha, a=a, residual=other
         )
     if case.normalises:

@@ -30,8 +30,10 @@ def describe(device: torch.device) -> str:
         return f"{torch.get_num_threads()} thread(s)"
     assert loader.extension is not None
     binary, ptx = loader.extension.cuda_code(device.index)
-    code = f"PTX for compute_{ptx}, which the driver compiled" if ptx != binary else "machine code"
-    return f"{torch.cuda.get_device_name(device)}, running {code} for sm_{binary}"
+    code = f"machine code for sm_{binary}"
+    if ptx != binary:
+        code = f"PTX for compute_{ptx}, which the driver compiled. A build for sm_{binary} may be faster."
+    return f"{torch.cuda.get_device_name(device)}, running {code}"
 
 
 def check(device: torch.device) -> list[str]:

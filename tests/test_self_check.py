@@ -165,7 +165,7 @@ def test_a_graph_with_other_results(device, monkeypatch):
     ("code", "text"),
     [
         ((90, 90), "machine code for sm_90"),
-        ((120, 80), "PTX for compute_80, which the driver compiled for sm_120"),
+        ((120, 80), "PTX for compute_80, which the driver compiled. A build for sm_120 may be faster."),
     ],
 )
 def test_it_says_whether_the_gpu_runs_ptx(monkeypatch, code, text):

@@ -44,7 +44,7 @@ def _compiling_for(step: Step, processes: int) -> Step:
         step,
         name=f"compile-{step.name}",
         cuda=f"{step.cuda} --precompile {processes}",
-        cpu=f"{step.cpu} --precompile 1",
+        cpu=f"{step.cpu} --precompile 2",
         tiny=f"{step.tiny} --precompile 1",
         timed=False,
         alone=False,

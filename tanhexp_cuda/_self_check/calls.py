@@ -17,7 +17,6 @@ FORMS = ("per channel", "learned", "fixed")
 STORAGES = ("aligned", "unaligned", "rows with gaps")
 FULL_SIZE = ("x", "up", "residual")
 STATISTICS = ("mean", "var")
-GROUPS = 2
 
 _AFFINE = ("x", "weight", "bias")
 # The tensors that each op takes, beside alpha and a.
@@ -47,7 +46,8 @@ LAYOUTS = (
     Layout("planes", (2, 4, 1024)),
     Layout("odd planes", (3, 6, 1031)),
     Layout("columns", (4, 16, 130), channels_last=True),
-    Layout("columns of small planes", (41, 6, 7)),
+    Layout("columns of small planes", (40, 8, 7)),
+    Layout("odd columns", (41, 9, 7)),
 )
 # These fill a GPU, so that a channel's sums come from many blocks.
 LARGE_LAYOUTS = (
@@ -86,7 +86,7 @@ def call(op: str, tensors: Tensors, layout: Layout, storage: str, eps: float) ->
         return functional.tanhexp_glu(x.mT, given["up"].mT, alpha=alpha, a=a).mT
     if "group norm" in op:
         return functional.group_norm_tanhexp(
-            x, GROUPS, weight, bias, eps, alpha=alpha, a=a, residual=residual
+            x, groups(x), weight, bias, eps, alpha=alpha, a=a, residual=residual
         )
     if "batch norm" in op:
         mean, var = given.get("mean"), given.get("var")
@@ -94,6 +94,10 @@ def call(op: str, tensors: Tensors, layout: Layout, storage: str, eps: float) ->
             x, mean, var, weight, bias, training=mean is None, eps=eps, alpha=alpha, a=a, residual=residual
         )
     return functional.tanhexp(x, alpha, a, bias=bias, inplace=op == "in place")
+
+
+def groups(x: Tensor) -> int:
+    return 3 if x.size(1) % 2 else 2
 
 
 def takes_moments(op: str) -> bool:

@@ -38,7 +38,9 @@ def findings(device: torch.device) -> Iterator[Finding]:
         directions = [_random("direction", layout.shape, generator) for _ in range(highest)]
         for order in range(1, highest + 1):
             # Higher derivatives cost more, so their storages take turns.
-            storages = calls.STORAGES if order == 1 else (calls.STORAGES[(turn + turn // len(layouts)) % 3],)
+            storages = (
+                calls.STORAGES if order == 1 else (calls.STORAGES[sum(divmod(turn, len(layouts))) % 3],)
+            )
             for finding in _compare(op, tensors, directions[:order], layout, storages):
                 yield finding._replace(where=f"{op}, {form}, {layout.name}, {finding.where}")
 
@@ -112,7 +114,7 @@ def _typed(op: str, tensors: Tensors) -> Tensor:
     elif "batch norm" in op:
         z = _standardized(z, (0, 2))
     elif "group norm" in op:
-        z = _standardized(z.unflatten(1, (calls.GROUPS, -1)), (2, 3)).flatten(1, 2)
+        z = _standardized(z.unflatten(1, (calls.groups(z), -1)), (2, 3)).flatten(1, 2)
     z = z * tensors.get("weight", 1) + tensors.get("bias", 0) + tensors.get("residual", 0)
     return z * torch.tanh(torch.exp(tensors.get("alpha", 1) * z) + tensors.get("a", 0)) * tensors.get("up", 1)
 
