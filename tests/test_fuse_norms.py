@@ -4,6 +4,7 @@ import copy
 from functools import partial
 
 import pytest
+import timm
 import torch
 from forwards import NORM, RESIDUAL
 from timm.layers import norm_act
@@ -20,6 +21,8 @@ NORMS = {
     "synchronised": nn.SyncBatchNorm,
     "group": partial(nn.GroupNorm, 2),
     "group with no weight": partial(nn.GroupNorm, 1, affine=False, eps=0.5),
+    "timm's group": partial(timm.layers.GroupNorm, num_groups=2),
+    "timm's one group": timm.layers.GroupNorm1,
     "instance": nn.InstanceNorm2d,
     "instance with a weight": partial(nn.InstanceNorm2d, affine=True),
     "torchvision's frozen": partial(FrozenBatchNorm2d, eps=0.5),

@@ -72,7 +72,19 @@ class Chain:
             if isinstance(layer, Activation):
                 note(layer, reason="it has hooks, or is excluded")
             return layer(self.real(value))
-        return self._call_module(layer, value)
+        kind = type(layer)
+        name = layers.forward_name(kind)
+        if name == layers.PURE.get(kind):
+            return self._call_pure(layer, value)
+        if name == layers.ACTIVATION:
+            return self._activate(Coefficients(layer.alpha, layer.a, layer.dim, layer.inplace), layer, value)
+        if name == layers.PER_CALL:
+            return self.call(layer.take(), value)
+        if (norm := norm_named(name)) is not None and self.normalise(norm, layer, value) is not None:
+            return self.waiting
+        if hasattr(kind, "_call_in_chain"):
+            return kind._call_in_chain(layer, value, self)
+        return value if layers.returns_its_input(layer, name) else layer(self.real(value))
 
     def call_tanhexp(self, function: Any, value: Any, /, *args: Any, **options: Any) -> Any:
         """`function(value, ...)`, where the source calls it `tanhexp`."""
@@ -119,23 +131,6 @@ class Chain:
             return left.run_as_gate(self.read(right))
         return self.multiply(left, right)
 
-    def _call_module(self, layer: Any, value: Any) -> Any:
-        kind = type(layer)
-        if hasattr(kind, "_call_in_chain"):
-            return kind._call_in_chain(layer, value, self)
-        name = layers.forward_name(kind)
-        if name == layers.PURE.get(kind):
-            return self._call_pure(layer, value)
-        if name == layers.ACTIVATION:
-            return self._activate(Coefficients(layer.alpha, layer.a, layer.dim, layer.inplace), layer, value)
-        if name == layers.PER_CALL:
-            return self.call(layer.take(), value)
-        if layers.returns_its_input(layer, name):
-            return value
-        norm = norm_named(name)
-        waiting = None if norm is None else self.normalise(norm, layer, value)
-        return layer(self.real(value)) if waiting is None else waiting
-
     def _call_pure(self, layer: Any, value: Any) -> Any:
         stays_narrow = (
             is_private(value) and value.wider_dtype is not None and is_in_autocast_dtype(value.tensor)
@@ -143,14 +138,10 @@ class Chain:
         x = value.tensor if stays_narrow else self.read(value)
         if not is_plain(x):
             return layer(self.real(x))
-        if (
-            self.waiting is None
-            and x.device.type in _SEPARATE_BIAS_DEVICES
-            and layers.ends_in_a_bias(layer, x)
-        ):
+        if self.waiting is None and layers.ends_in_a_bias(layer, x) and x.device.type in _SEPARATE_BIAS_DEVICES:
             self.waiting = WaitingConvolution(layer, x)
             return self.waiting
-        return Result(layer(x))
+        return Result(layer.forward(x))
 
     def _activate(self, coefficients: Coefficients, module: nn.Module | None, value: Any) -> Any:
         if value is self.waiting and isinstance(value, (WaitingNorm, WaitingConvolution)):

@@ -28,8 +28,9 @@ class Norm(NamedTuple):
 
 def is_dense(x: Tensor) -> bool:
     """In any other layout, a norm's output has other strides than the fused op's."""
-    channels_last = torch.channels_last_3d if x.dim() == 5 else torch.channels_last
-    return x.is_contiguous() or x.is_contiguous(memory_format=channels_last)
+    if x.is_contiguous():
+        return True
+    return x.is_contiguous(memory_format=torch.channels_last_3d if x.dim() == 5 else torch.channels_last)
 
 
 def _prepare_batch(norm: Any, x: Tensor) -> Tensor | None:
@@ -124,6 +125,8 @@ _NORMS = {
     BATCH_NORM_FORWARD: _BATCH,
     "torch.nn.modules.batchnorm.SyncBatchNorm.forward": _SYNCHRONISED,
     "torch.nn.modules.normalization.GroupNorm.forward": _GROUP,
+    "timm.layers.norm.GroupNorm.forward": _GROUP,
+    "timm.layers.norm.GroupNorm1.forward": _GROUP,
     INSTANCE_NORM_FORWARD: _INSTANCE,
     "torchvision.ops.misc.FrozenBatchNorm2d.forward": _FROZEN,
 }
@@ -138,7 +141,8 @@ NORMS_WITH_ACTIVATION = {
 
 
 def norm_named(forward_name: str) -> Norm | None:
+    if forward_name in _NORMS:
+        return _NORMS[forward_name]
     # Each of transformers' detectors has a copy of its own.
-    if forward_name.endswith("FrozenBatchNorm2d.forward") and forward_name.startswith("transformers.models."):
-        return _FROZEN
-    return _NORMS.get(forward_name)
+    is_frozen = forward_name.endswith("FrozenBatchNorm2d.forward")
+    return _FROZEN if is_frozen and forward_name.startswith("transformers.models.") else None
