@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._channels import cast
+from ._channels import cast, is_distributed
 from .fuse import layers
 from .fuse.norms import norm_named
 from .fuse.observing import note
@@ -38,7 +38,7 @@ class BatchNormTanhExp(nn.Module):
         elif layers.is_customised(norm) or layers.is_customised(activation):
             reason = "it or its norm has hooks, or is excluded"
         elif not _suits_the_op(x) or (prepared := kind.prepare(norm, x)) is None:
-            reason = "the fused op does not take this input"
+            reason = "no kernel takes this input"
         elif residual is not None and not (
             _suits_the_op(residual) and layers.match(x, residual, kind.output_dtype(norm, x))
         ):
@@ -55,5 +55,5 @@ class BatchNormTanhExp(nn.Module):
 
 def _suits_the_op(x: Tensor) -> bool:
     # nn.BatchNorm leaves a DTensor's running statistics as they were; the fused op updates them.
-    is_distributed = isinstance(x, Tensor) and hasattr(x, "device_mesh")
-    return is_distributed or (layers.is_plain(x) and not torch.jit.is_tracing())
+    is_dtensor = isinstance(x, Tensor) and is_distributed(x)
+    return is_dtensor or (layers.suits_kernels(x) and not torch.jit.is_tracing())

@@ -69,6 +69,10 @@ def test_has_the_options_of_its_norm(device, path, options):
     check_both_modes(build(nn.BatchNorm2d(4, **options), TanhExp(), device), sample(device, 3, 4, 5, 2))
 
 
+def test_without_kernels_it_calls_pytorchs_norm(device, without_kernels):
+    assert unfused_norms(build(nn.BatchNorm1d(4), TanhExp(), device), sample(device, 6, 4)) == 1
+
+
 def test_statistics_can_be_frozen_later(device):
     module = build(nn.BatchNorm1d(4), TanhExp(), device)
     module.norm.track_running_stats = False

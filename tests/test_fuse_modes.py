@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -82,6 +83,14 @@ def test_compiles_every_fusable_body(device, x, compiled_as_large):
     for body in FUSABLE:
         twins = Twins(block(body), device)
         twins.fused.compile(backend="eager", fullgraph=True)
+        twins.check(x)
+
+
+def test_compiled_code_notices_a_patched_norm(device, x):
+    twins = Twins(Block(), device)
+    twins.fused.compile(backend="eager", fullgraph=True)
+    twins.check(x)
+    with mock.patch.object(nn.BatchNorm1d, "forward", lambda self, x: -x):
         twins.check(x)
 
 

@@ -1,5 +1,6 @@
 """The private names of torch that only `fuse` uses."""
 
+from collections.abc import Callable
 from types import CodeType
 
 from torch import nn
@@ -17,6 +18,12 @@ INSTANCE_NORM_FORWARD = "torch.nn.modules.instancenorm._InstanceNorm.forward"
 
 def was_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
+
+
+def constant_under_compile(function: Callable[..., str]) -> Callable[..., str]:
+    """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def compile_only_inlined(code: CodeType) -> None:

@@ -13,12 +13,11 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from .._native import loader
 from .._torch_compat import is_exporting
 from ..functional import tanhexp
 from ..modules import Activation
 from . import layers
-from .layers import Coefficients, is_plain, match, same_layout
+from .layers import Coefficients, is_plain, match, same_layout, suits_kernels
 from .norms import Norm, is_dense, norm_named
 from .observing import note
 from .results import (
@@ -32,10 +31,6 @@ from .results import (
 
 # Here PyTorch adds a convolution's bias in a pass of its own. On the CPU the convolution does it.
 _SEPARATE_BIAS_DEVICES = {"cuda"}
-
-
-def _suits_kernels(x: Any) -> bool:
-    return is_plain(x) and x.is_floating_point() and x.device.type in loader.KERNEL_DEVICES
 
 
 class Chain:
@@ -96,7 +91,7 @@ class Chain:
     def normalise(self, kind: Norm, norm: nn.Module, value: Any) -> Result | None:
         """Let a norm wait, if its input suits the fused op."""
         was_private, x = is_private(value), self.real(value)
-        if not self.is_tracing and _suits_kernels(x) and is_dense(x):
+        if not self.is_tracing and suits_kernels(x) and is_dense(x):
             prepared = kind.prepare(norm, x)
             self.waiting = None if prepared is None else WaitingNorm(kind, norm, prepared, was_private)
         return self.waiting
@@ -138,7 +133,11 @@ class Chain:
         x = value.tensor if stays_narrow else self.read(value)
         if not is_plain(x):
             return layer(self.real(x))
-        if self.waiting is None and layers.ends_in_a_bias(layer, x) and x.device.type in _SEPARATE_BIAS_DEVICES:
+        if (
+            self.waiting is None
+            and layers.ends_in_a_bias(layer, x)
+            and x.device.type in _SEPARATE_BIAS_DEVICES
+        ):
             self.waiting = WaitingConvolution(layer, x)
             return self.waiting
         return Result(layer.forward(x))
@@ -152,7 +151,7 @@ class Chain:
             value.reason = "its parameters lie along another dimension than the channels"
         was_private, x = is_private(value), self.read(value)
         call = note(module, reason=value.reason if isinstance(value, Result) else None)
-        if not _suits_kernels(x) or (coefficients.inplace and not was_private):
+        if not suits_kernels(x) or (coefficients.inplace and not was_private):
             alpha, a, dim, inplace = coefficients
             return tanhexp(self.real(x), alpha, a, dim=dim, inplace=inplace)
         if self.waiting is not None:

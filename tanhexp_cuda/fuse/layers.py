@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._channels import any_per_channel
+from .._native import loader
 from .._torch_compat import has_hooks
 from ..functional import tanhexp
-from ._private import was_compiled_in_place
+from ._private import constant_under_compile, was_compiled_in_place
 
 EXCLUDED = "_excluded_from_fuse"  # An attribute of instances, so pickles hold this name.
 
@@ -74,10 +75,14 @@ def has_own_forward(module: nn.Module) -> bool:
 
 def forward_name(kind: type) -> str:
     """Names know other libraries' layers without an import, and a subclass by the `forward` it inherits."""
-    forward = kind.forward  # type: ignore[attr-defined]
-    if hasattr(forward, "__wrapped__") or not hasattr(forward, "__code__"):
+    return _full_name(kind.forward)  # type: ignore[attr-defined]
+
+
+@constant_under_compile  # torch 2.11 cannot trace `__qualname__`.
+def _full_name(function: Any) -> str:
+    if hasattr(function, "__wrapped__") or not hasattr(function, "__code__"):
         return ""
-    return f"{forward.__module__}.{forward.__qualname__}"
+    return f"{function.__module__}.{function.__qualname__}"
 
 
 def returns_its_input(layer: Any, name: str) -> bool:
@@ -96,6 +101,11 @@ def ends_in_a_bias(layer: Any, x: Tensor) -> bool:
 def is_plain(x: Any) -> bool:
     """False for tensor subclasses, and for what tracers pass in a tensor's place."""
     return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
+
+
+def suits_kernels(x: Any) -> bool:
+    """With no kernels, PyTorch's own layers followed by the activation are faster than the fused function."""
+    return is_plain(x) and x.is_floating_point() and x.device.type in loader.KERNEL_DEVICES
 
 
 def match(x: Tensor, other: Tensor, dtype: torch.dtype) -> bool:
