@@ -12,7 +12,7 @@
 
 namespace tanhexp::cuda {
 
-// A thread keeps this many bytes of loads in flight, in at most kMostPacksPerRound packs.
+// A thread keeps this many bytes of loads in flight, if its packs are wide enough.
 constexpr int kColumnBytesPerRound = 128;
 
 // The registers that a thread has for its lanes' values and sums, beside a round's packs and addresses.
@@ -23,19 +23,27 @@ template <class Pass, class Format>
 constexpr int kColumnLanes =
     std::min(Format::kWidestPack, 8 * (Pass::kValues + Pass::kSums) <= kRegistersForColumns<Pass> ? 8 : 4);
 
+// As many as leave enough registers not to spill. Single elements need more blocks for their bytes in flight.
+template <class Pass>
+constexpr int resident_column_blocks(int lanes, int element_bytes) {
+  if (lanes > 1 || element_bytes == 8) return 2;
+  if (Pass::kInputs < 3) return element_bytes == 2 ? 4 : 3;
+  return Pass::kSums < (element_bytes == 2 ? 4 : 1) ? 3 : 2;
+}
+
 template <class Pass, class Format, int kLanes>
 struct Columns {
   static constexpr int kRowBytes = Pass::kInputs * kLanes * sizeof(typename Format::Stored);
-  static constexpr bool kDouble = sizeof(typename Format::Real) == 8;
+  static constexpr int kElementBytes = sizeof(typename Format::Stored);
+  // float64 is bound by its arithmetic, which would only be copied more often.
   static constexpr int kRowsPerRound =
-      kDouble ? 4 : std::min<int>(kMostPacksPerRound, ceil_div(kColumnBytesPerRound, kRowBytes));
-  // A thread's rows, if the GPU is otherwise not full, and if it is and there are no sums.
-  static constexpr int kFewestRows = std::min(kRowsPerRound, 16 / kLanes), kUsualRows = 64;
-  // As many as leave enough registers not to spill.
-  static constexpr int kResidentBlocks = kLanes > 1 || kDouble ? 2
-                                         : Pass::kInputs < 3   ? 4
-                                         : Pass::kSums < 4     ? 3
-                                                               : 2;
+      kElementBytes == 8 ? 4
+      : kRowBytes == 2   ? 2 * kMostPacksPerRound
+                         : std::min<int>(kMostPacksPerRound, ceil_div(kColumnBytesPerRound, kRowBytes));
+  // A thread's.
+  static constexpr int kFewestRows = std::min(kRowsPerRound, 16 / kLanes),
+                       kMostRows = Pass::kSums > 0 ? kMaxTerms : 64;
+  static constexpr int kResidentBlocks = resident_column_blocks<Pass>(kLanes, kElementBytes);
   // A row of a tile is at least two cache lines, if the tensor's rows are that long.
   static constexpr int kWidestTile = kLanes == 1 ? 4 * kWarpSize : kWarpSize;
 
@@ -155,9 +163,9 @@ void launch_joined_columns(const Pass& pass, const Problem& problem, const Conte
       static_cast<int>(std::clamp<int64_t>(block_rows / ceil_div(plan.rows, kRowsWorthSetUp), 1, walks));
   plan.tile_rows = static_cast<int>(block_rows / plan.tiles_per_block);
   const int64_t capacity = block_capacity<kKernel>(context) * plan.tiles_per_block;
-  plan.slices = std::min(slices_for<Pass>(walks, ceil_div(plan.rows, plan.tile_rows), capacity,
-                                          Plan::kFewestRows, Plan::kUsualRows),
-                         affordable_slices<Pass, Format>(plan.rows, shape.samples * plan.width, context));
+  plan.slices = std::min(
+      slices_for(walks, ceil_div(plan.rows, plan.tile_rows), capacity, Plan::kFewestRows, Plan::kMostRows),
+      affordable_slices<Pass, Format>(plan.rows, shape.samples * plan.width, context));
   const int64_t threads_per_column = plan.slices * plan.tile_rows, step = threads_per_column * joined;
   plan.split = EvenSplit(plan.rows, threads_per_column);
   plan.stride = distances<Pass, typename Format::Stored>(problem, kWalksBackwards<Pass> ? -step : step, 0);

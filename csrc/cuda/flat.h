@@ -13,14 +13,21 @@ struct Flat {
   static constexpr int kBlockElements = kThreads * kPacksPerThread * kLanes;
 };
 
+// Needs no loop, nor the registers that one would take.
+template <int kPacks>
+struct OneRound : StraightWalk<kPacks> {
+  TANHEXP_INLINE void next() { this->packs_left = 0; }
+};
+
 // The block takes `count` packs of kLanes from element `start` on, one to each thread in turn.
-template <int kLanes, int kPacks, class Pass, class Format>
+template <int kLanes, class Walk, class Pass, class Format>
 TANHEXP_INLINE void run_span(Worker<Pass, Format, 1>& worker, const Problem& problem, int64_t start,
                              unsigned count) {
   using Stored = typename Format::Stored;
-  const StraightWalk<kPacks> walk{addresses<Pass, Stored>(problem, 0, start + threadIdx.x * kLanes),
-                                  distances<Pass, Stored>(problem, 0, kThreads * kLanes),
-                                  static_cast<int>((count + kThreads - 1 - threadIdx.x) / kThreads)};
+  Walk walk;
+  walk.at = addresses<Pass, Stored>(problem, 0, start + threadIdx.x * kLanes);
+  walk.stride = distances<Pass, Stored>(problem, 0, kThreads * kLanes);
+  walk.packs_left = (count + kThreads - 1 - threadIdx.x) / kThreads;
   worker.template run<kLanes>(problem, walk);
 }
 
@@ -32,10 +39,10 @@ __global__ void __launch_bounds__(kThreads) flat_kernel(Pass pass, Problem probl
   const int64_t start = int64_t{blockIdx.x} * Plan::kBlockElements, rest = problem.geometry.inner - start;
   const unsigned elements = rest < Plan::kBlockElements ? static_cast<unsigned>(rest) : Plan::kBlockElements;
   const unsigned packs = aligned ? elements / Plan::kLanes : 0, packed = packs * Plan::kLanes;
-  run_span<Plan::kLanes, Plan::kPacksPerThread>(worker, problem, start, packs);
+  run_span<Plan::kLanes, OneRound<Plan::kPacksPerThread>>(worker, problem, start, packs);
   if constexpr (Plan::kLanes > 1) {
-    if (packed < elements)
-      run_span<1, kMostPacksPerRound>(worker, problem, start + packed, elements - packed);
+    if (packed == elements) return;
+    run_span<1, StraightWalk<kMostPacksPerRound>>(worker, problem, start + packed, elements - packed);
   }
 }
 

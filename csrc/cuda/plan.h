@@ -11,17 +11,14 @@ namespace tanhexp::cuda {
 // Each pack in flight takes at least a register, and a copy of the pass's code.
 constexpr int kMostPacksPerRound = 8;
 
-// A pass with sums runs in few waves of blocks, so a last wave that is half empty would show.
+// Kernels run in few waves of blocks, so a last wave that is half empty would show.
 constexpr int64_t kLeastPercentBusy = 90;
 
 // Into how many slices to cut each of `walks` walks of `steps` steps, when the GPU runs `capacity` slices
-// at once. A slice has at least `fewest_steps`, and about `usual_steps` if the pass has no sums. A pass with
-// sums takes as few slices as fill the GPU evenly, since each slice leaves partial sums behind.
-template <class Pass>
-int64_t slices_for(int64_t walks, int64_t steps, int64_t capacity, int fewest_steps, int usual_steps) {
-  const int64_t most = ceil_div(steps, fewest_steps);
-  if (Pass::kSums == 0) return std::min(most, std::max(ceil_div(steps, usual_steps), capacity / walks));
-  const int64_t fewest = ceil_div(steps, kMaxTerms);
+// at once. Each slice costs set-up, and may leave partial sums, so they are as few as fill the GPU evenly.
+inline int64_t slices_for(int64_t walks, int64_t steps, int64_t capacity, int64_t fewest_steps,
+                          int64_t most_steps) {
+  const int64_t fewest = ceil_div(steps, most_steps), most = ceil_div(steps, fewest_steps);
   for (int64_t waves = ceil_div(walks * fewest, capacity);; ++waves) {
     const int64_t slices = waves * capacity / walks;
     if (slices >= most) return most;

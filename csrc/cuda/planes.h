@@ -15,7 +15,8 @@ template <class Pass, class Format>
 struct Planes {
   static constexpr int kLanes = Format::kWidestPack;
   static constexpr int kPacksPerRound = 4, kElementsPerRound = kLanes > 1 ? kMostPacksPerRound : 4;
-  static constexpr int kUsualRounds = kLanes > 1 ? 4 : 8;  // A thread's, if there are no sums.
+  // A thread's. With no sums a large grid is best.
+  static constexpr int kMostRounds = Pass::kSums > 0 ? kMaxTerms : 4;
   // As many as leave enough registers not to spill.
   static constexpr int kResidentBlocks = Pass::kInputs > 1 || sizeof(typename Format::Real) == 8 ? 2 : 3;
 
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, Planes<Pass, Format>::kResidentBlock
     if (plan.edges.part > 0) {
       const EdgeWalk<Plan::kElementsPerRound, Stored, kLanes> walk{
           start_walk<Pass, Stored, Plan::kElementsPerRound>(problem, plan.edges, channel, first, 1, 0),
-          static_cast<uintptr_t>(plan.body.part * kPacks * kPackBytes)};
+          static_cast<uintptr_t>(plan.body.packs * kPackBytes)};
       worker.template run<1>(problem, walk);
     }
   }
@@ -92,7 +93,8 @@ template <class Pass, class Stored>
 PlanePath plane_path(const Problem& problem, int64_t packs, int64_t part, int lanes, int64_t threads) {
   if (packs == 0) return {};
   const int64_t rows = threads / part, advance = threads % part;
-  return {part,
+  return {packs,
+          part,
           packs % part,
           static_cast<int>(packs / part),
           EvenSplit(problem.geometry.outer * part, threads),
@@ -101,8 +103,8 @@ PlanePath plane_path(const Problem& problem, int64_t packs, int64_t part, int la
           distances<Pass, Stored>(problem, 1, -part * lanes)};
 }
 
-// A team this wide still reads whole memory sectors.
-constexpr int kNarrowTeam = 4;
+// A team this wide still moves a memory sector's 32 bytes at a time.
+constexpr int kNarrowTeam = 2;
 // A thread with fewer rounds spends most of its instructions on finding them and its channel's values.
 constexpr int kRoundsWorthSetUp = 2;
 
@@ -123,8 +125,9 @@ void launch_planes(const Pass& pass, const Problem& problem, const Context& cont
   using Plan = Planes<Pass, Format>;
   constexpr auto kKernel = planes_kernel<Pass, Format>;
   const Geometry& shape = problem.geometry;
-  const int64_t body_part = aligned_packs<Pass, Stored>(problem, Plan::kLanes) / Plan::kPacksPerRound;
-  const int64_t body = body_part * Plan::kPacksPerRound, edges = shape.inner - body * Plan::kLanes;
+  const int64_t body = aligned_packs<Pass, Stored>(problem, Plan::kLanes),
+                edges = shape.inner - body * Plan::kLanes;
+  const int64_t body_part = ceil_div(body, Plan::kPacksPerRound);
   const int64_t edges_part = ceil_div(edges, Plan::kElementsPerRound);
   const int64_t channels = shape.samples * shape.channels, rounds = shape.outer * (body_part + edges_part);
   const int64_t thread_capacity = block_capacity<kKernel>(context) * kThreads;
@@ -134,8 +137,8 @@ void launch_planes(const Pass& pass, const Problem& problem, const Context& cont
   const int team = 1 << plan.team_bits;
   // Only whole warps share a channel: a narrow team's partial sums would be too many for its few elements.
   plan.slices = team < kWarpSize ? 1
-                                 : slices_for<Pass>(channels, ceil_div(rounds, team), thread_capacity / team,
-                                                    1, Plan::kUsualRounds);
+                                 : slices_for(channels, ceil_div(rounds, team), thread_capacity / team, 1,
+                                              Plan::kMostRounds);
   const int64_t threads = plan.slices * team;
   plan.body = plane_path<Pass, Stored>(problem, body, body_part, Plan::kLanes, threads);
   plan.edges = plane_path<Pass, Stored>(problem, edges, edges_part, 1, threads);

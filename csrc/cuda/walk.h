@@ -95,6 +95,7 @@ struct StraightWalk {
 // How threads share out one channel's planes. Each plane's packs are cut into as many parts as a round has
 // packs, and a round takes the pack at one position in each part. So only whole rounds change rows.
 struct PlanePath {
+  int64_t packs;             // In a plane.
   int64_t part, short_part;  // The packs in each whole part, and after the last of them.
   int whole_parts;
   EvenSplit rounds;
@@ -111,8 +112,12 @@ struct PlaneWalk {
   Offsets at;
   int64_t position;
   int rounds_left;
+  int packs = count_packs();  // In this round.
+
+  TANHEXP_INLINE int count_packs() const { return path.whole_parts + (position < path.short_part); }
 
   TANHEXP_INLINE bool done() const { return rounds_left <= 0; }
+  TANHEXP_INLINE bool has(int p) const { return p < packs; }
 
   TANHEXP_INLINE void next() {
     --rounds_left;
@@ -122,31 +127,25 @@ struct PlaneWalk {
       position -= path.part;
       at += path.to_next_row;
     }
+    packs = count_packs();
   }
 };
 
-// A plane's body: whole rounds of aligned packs. Each row's plane may start at another alignment, so `at`
-// runs one element short of a pack ahead, and is rounded down.
+// A plane's body: its aligned packs. Each row's plane may start at another alignment, so `at` runs one
+// element short of a pack ahead, and is rounded down.
 template <int kPacks, int kPackBytes>
 struct BodyWalk : PlaneWalk<kPacks> {
-  // Always true. If the compiler knew that, it would move some of a round's loads after its arithmetic.
-  TANHEXP_INLINE bool has(int p) const { return p < this->path.whole_parts; }
-
   TANHEXP_INLINE uintptr_t address(int k, int p) const {
     return after_strides<uintptr_t>(this->at.of[k] / kPackBytes * kPackBytes, p,
                                     this->path.part * kPackBytes);
   }
 };
 
-// A plane's edges: the elements before and after its body, as packs of one. `at` runs as if there were no
-// body.
+// A plane's edges: the elements before and after its body, as packs of one. `at` runs as if the body had
+// been cut out.
 template <int kPacks, class Stored, int kBodyLanes>
 struct EdgeWalk : PlaneWalk<kPacks> {
   uintptr_t body_bytes;
-
-  TANHEXP_INLINE bool has(int p) const {
-    return p < this->path.whole_parts + (this->position < this->path.short_part);
-  }
 
   TANHEXP_INLINE uintptr_t address(int k, int p) const {
     // Edges are short wherever there is a body, so 32 bits are enough to compare.

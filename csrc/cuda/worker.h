@@ -20,7 +20,7 @@ struct Worker {
   Real sums[kSlots][kMaxSums] = {};
 
   // Takes aligned packs of kLanes. All of a round's loads are issued before the first is used, to keep
-  // enough bytes in flight.
+  // enough bytes in flight. Without the test of has(0), the compiler would mix them with the arithmetic.
   template <int kLanes, class Walk>
   TANHEXP_INLINE void run(const Problem& problem, Walk walk) {
     using Packed = Pack<Format, kLanes>;
