@@ -135,7 +135,9 @@ def _contenders(case: Case, device: torch.device, peers: Sequence[str]) -> dict[
         contenders.pop("one_thread", None)
     if contenders.pop("tenth", None):
         shape = list(case.shape)
-        longest = shape.index(max(shape))
+        # A tenth of a GroupNorm's channels may not divide into its groups.
+        dims = [dim for dim in range(len(shape)) if not (case.grouped and dim == case.channel_dim)]
+        longest = max(dims, key=shape.__getitem__)
         if shape[longest] >= 100 and not case.small:  # so that rounding down changes little
             shape[longest] //= 10
             contenders["tenth"] = replace(case, shape=tuple(shape))

@@ -99,6 +99,12 @@ def test_every_op_runs_beside_its_peers(run):
     assert rows.groupby("op").size().to_dict() == dict.fromkeys(OPS, 4)
 
 
+@pytest.mark.parametrize(("shape", "peers"), [("2x128x5x5", []), ("100x128", ["tenth"])])
+def test_a_tenth_of_a_group_norm_keeps_its_channels(run, shape, peers):
+    rows = run(kernels, f"--shape {shape} --op group_norm --form fixed --phases both --peers tenth")
+    assert list(rows.contender) == ["ours", *peers]
+
+
 def test_contenders_do_not_share_running_statistics(run, compile_without_inductor):
     rows = run(
         kernels, "--shape 900x6 --op batch_norm --form fixed --phases backward --peers formula compiled"
