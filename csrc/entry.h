@@ -1,6 +1,6 @@
 // What the ops' eager entry points share. Those reach the dispatcher faster than torch.ops does. Each returns
 // None, having done nothing, unless its arguments are valid plain tensors and numbers on a device with
-// kernels.
+// kernels. Python then checks the call, and routes it.
 #pragma once
 
 #include <torch/csrc/Exceptions.h>
@@ -20,9 +20,14 @@ class Parser {
   bool plain() const { return plain_; }
 
   OptionalTensor tensor(py::handle object) {
-    if (THPVariable_CheckExact(object.ptr())) return THPVariable_Unpack(object.ptr());
-    plain_ &= object.is_none();
-    return std::nullopt;
+    if (!THPVariable_CheckExact(object.ptr())) {
+      plain_ &= object.is_none();
+      return std::nullopt;
+    }
+    // torch.func wraps a fake tensor in a plain one. Reading its sizes here would fix them, or raise.
+    const Tensor& t = THPVariable_Unpack(object.ptr());
+    plain_ &= !t.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+    return t;
   }
 
   Tensor input(py::handle object) {

@@ -48,14 +48,19 @@ class Careful:
         """Those of "z", "up", "alpha" and "a" that are wanted."""
         gradients = {}
         if "z" in wanted:
-            gradients["z"] = self.value(term._replace(up=self.product(grad, term.up), order=term.order + 1))
+            gradients["z"] = self._times_gradient(term._replace(order=term.order + 1), grad)
         if "up" in wanted:
             gradients["up"] = self.value(term._replace(up=grad))
         names = [name for name in ("alpha", "a") if name in wanted]
         return gradients | (self.coefficient_gradients(term, grad, names) if names else {})
 
-    def product(self, grad: Tensor, up: Tensor | None) -> Tensor:
-        return grad if up is None else widened(grad) * up
+    def _times_gradient(self, term: Term, grad: Tensor) -> Tensor:
+        if term.up is None:
+            return self.value(term._replace(up=grad))
+        # As in the kernels, the gradient comes last: its product with `up` could overflow where f is flat.
+        # float16 has too little range for the intermediate result.
+        up = widened(term.up) if term.up.dtype == torch.float16 else term.up
+        return self.value(term._replace(up=up)) * grad
 
     def coefficient_gradients(self, term: Term, grad: Tensor, names: Sequence[str]) -> Gradients:
         terms = {name: derivative(term, int(name == "alpha"), int(name == "a"), [grad]) for name in names}
@@ -68,10 +73,11 @@ class Clamped(Careful):
     def value(self, term: Term) -> Tensor:
         z, alpha, a = _broadcast(term)
         # The cap is where tanh has saturated, which keeps derivatives of every order finite.
+        lowest_a = -math.exp(_EXPONENT_BOUNDS[z.dtype][1]) / 2  # Below this, exp(cap) would overflow.
         if isinstance(a, Tensor):
-            exponent = _scaled(z, alpha).clamp(max=(_SATURATION - 2 * a.detach().clamp(max=0)).log())
+            exponent = _scaled(z, alpha).clamp(max=(_SATURATION - 2 * a.detach().clamp(lowest_a, 0)).log())
         else:
-            exponent = _scaled(z, alpha).clamp(max=math.log(_SATURATION - 2 * min(a, 0)))
+            exponent = _scaled(z, alpha).clamp(max=math.log(_SATURATION - 2 * max(min(a, 0), lowest_a)))
         t = _shifted(exponent.exp(), a).tanh()
         y = z * t
         if torch.is_grad_enabled() and not is_exporting() and not torch.jit.is_tracing():
@@ -122,11 +128,10 @@ class Lean(Careful):
         if self.kept.slope is not None:
             return {"z": self.kept.slope * grad}
         z, a, p, u, t, s = self._parts(term)
-        incoming = self.product(grad, term.up)
-        gradients = {"z": self._slope(p, u, t, s) * incoming} if "z" in wanted else {}
+        gradients = {"z": _times(self._slope(p, u, t, s), term.up) * grad} if "z" in wanted else {}
         del p
         if "alpha" in wanted or "a" in wanted:
-            terms = s.mul_(z) * incoming
+            terms = _times(s.mul_(z), term.up) * grad
             if "a" in wanted:
                 gradients["a"] = summed_for(term.a, terms, term.dim) * 4
             if "alpha" in wanted:
@@ -253,10 +258,12 @@ def _bounded(z: Tensor, alpha: Coefficient, a: Coefficient) -> tuple[Tensor, Ten
 
 def _tanh(argument: Tensor) -> Tensor:
     """Autograd takes the slope of torch's tanh as 1 - t*t, which cancels near saturation."""
-    magnitude = argument.abs()
+    # The derivatives of sign, and the second of abs, are lazy zero tensors, on which DTensor fails.
+    sign = argument.detach().sign()
+    magnitude = argument * sign
     # Two nodes, since the gradient of 2 * sigmoid would overflow at the largest x.
     outer = 1 - (torch.sigmoid(-2 * magnitude) + torch.sigmoid(-2 * magnitude))
-    return torch.where(magnitude < 1, argument.tanh(), argument.sign() * outer)
+    return torch.where(magnitude < 1, argument.tanh(), sign * outer)
 
 
 def _passing_bad_gradients(y: Tensor, t: Tensor, parameter: Coefficient) -> Tensor:

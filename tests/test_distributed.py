@@ -172,6 +172,18 @@ def dtensor_second_derivatives(mesh):
             assert_matches(actual, second(partial(exact, form), inputs, form))
 
 
+def dtensor_third_derivatives(mesh):
+    def third(function, x):
+        y = function(x)
+        for _ in range(3):
+            (y,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        return y
+
+    x = torch.linspace(-3, 3, 12, dtype=torch.float64, requires_grad=True)
+    actual = third(tanhexp_cuda.tanhexp, spread(x, mesh, Shard(0)))
+    assert_matches(actual.full_tensor(), third(lambda x: oracle.typed(x, 1, 0), x))
+
+
 def dtensor_modules_keep_their_running_statistics(mesh):
     for placement in (Shard(0), Shard(1)):
         model = Layers(SAMPLE, "cpu")
@@ -285,11 +297,13 @@ SCENARIOS = [
     dtensor_shards_reach_the_kernels,
     dtensor_in_other_layouts,
     dtensor_second_derivatives,
+    dtensor_third_derivatives,
     dtensor_modules_keep_their_running_statistics,
     synchronised_norm,
     synchronised_norm_under_compile,
     synchronised_norm_sends_what_torch_does,
     dtensor_without_kernels,  # It takes them away for those that follow.
+    dtensor_third_derivatives,
     synchronised_norm,
 ]
 

@@ -22,6 +22,7 @@ from harness import (
     step,
     widened,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tanhexp_cuda
 
@@ -158,6 +159,29 @@ def test_an_export_has_finite_derivatives(a, device):
     for _ in range(3):
         y, *others = torch.autograd.grad(y.sum(), (x, *program.parameters()), create_graph=True)
         assert all(gradient.isfinite().all() for gradient in (y, *others))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("learned", [False, True], ids=["fixed", "learned"])
+def test_an_export_is_finite_for_a_huge_negative_a(learned, dtype, device):
+    a = 0.9 * torch.finfo(dtype).min
+    model = tanhexp_cuda.LearnableTanhExp(a=a, dtype=dtype) if learned else tanhexp_cuda.TanhExp(a=a)
+    x = torch.tensor([-1, 0, 50, 1000], device=device, dtype=dtype, requires_grad=True)
+    y = torch.export.export(model.to(device), (x,)).module()(x)
+    signs = torch.tensor([-1, -1, -1, 1]).to(x)
+    torch.testing.assert_close((y, *torch.autograd.grad(y.sum(), x)), (x * signs, signs))
+
+
+@pytest.mark.parametrize("form", SAMPLE, ids=str)
+def test_make_fx_of_a_gradient_keeps_the_batch_size_symbolic(form, device):
+    """Inside torch.func, a tensor with symbolic sizes looks like a plain one."""
+
+    def gradient(function, *inputs):
+        return torch.func.grad(lambda *tensors: function(*tensors).sin().sum(), form.differentiable)(*inputs)
+
+    example, inputs = (form.inputs(device, shape=(size, 6, 5), requires_grad=False) for size in (4, 7))
+    graph = make_fx(lambda *tensors: gradient(form, *tensors), tracing_mode="symbolic")(*example)
+    assert_matches(graph(*inputs), gradient(form.exact, *inputs))
 
 
 def test_symbolic_trace_keeps_the_kernels(device):

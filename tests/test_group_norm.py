@@ -78,3 +78,10 @@ def test_a_sample_does_not_depend_on_the_others(device, path, dtype):
     x[1] = torch.nan
     y = group_norm_tanhexp(x, 3)
     assert y[1].isnan().all() and torch.equal(y[::2], expected[::2])
+
+
+def test_eps_may_be_a_tensor_as_in_torch(device, path):
+    x, eps = torch.randn(3, 6, 5, device=device, requires_grad=True), torch.tensor(0.5)
+    actual = with_gradients(lambda x: group_norm_tanhexp(x, 2, eps=eps), [x])
+    expected = with_gradients(lambda x: oracle.typed(F.group_norm(x.double(), 2, eps=eps), 1, 0), [x])
+    assert_matches(actual, expected)

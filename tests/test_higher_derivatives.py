@@ -8,10 +8,11 @@ import oracle
 import pytest
 import torch
 from comparison import arithmetic_type, assert_within, dtype_name
-from forms import DTYPES, FORMS
+from forms import DTYPES, FORMS, Form
+from harness import assert_matches, exact
 from test_transforms import TRANSFORMS, differentiable_part
 
-from tanhexp_cuda import tanhexp
+from tanhexp_cuda import tanhexp, tanhexp_glu
 
 # Far left, through the bend, to saturation and far past where exp overflows.
 XS = [-2000, -700, -100, -80, -40, -12, -3, -1.0625, -0.25, 0, 0.125, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 5, 90, 800]
@@ -85,10 +86,10 @@ def test_against_mpmath(device, path, order, create_graph, dtype):
     # Rounding p and u moves the point at which everything is taken.
     roundings = 16 + p.abs() + 4 * u.clamp(max=100)
     for i, (result, n) in enumerate(zip(results, (order, order - 1, order - 1), strict=True)):
-        exact, magnitude = table[:, 0, i, n], table[:, 1, i, n]
+        expected, magnitude = table[:, 0, i, n], table[:, 1, i, n]
         info = torch.finfo(result.dtype)
         tolerance = (
-            roundings * torch.finfo(wide).eps * magnitude + info.eps * exact.abs() + info.smallest_normal
+            roundings * torch.finfo(wide).eps * magnitude + info.eps * expected.abs() + info.smallest_normal
         )
         # Past the saturation that the reference holds tanh to, and below the normal range, u*s counts as 0.
         tolerance += 1e-9 * (u > 20).double() + 1e7 * torch.finfo(wide).smallest_normal
@@ -98,8 +99,38 @@ def test_against_mpmath(device, path, order, create_graph, dtype):
                 u + a < 20
             )
             tolerance += 1e-4 * (magnitude + absolute * (order == 1))
-        fits = exact.abs() < info.max
-        assert_within(result[fits], exact[fits], tolerance[fits], ("x", "alpha", "a")[i])
+        fits = expected.abs() < info.max
+        assert_within(result[fits], expected[fits], tolerance[fits], ("x", "alpha", "a")[i])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+@pytest.mark.parametrize("way", ["backward", "create_graph", "jvp"])
+def test_up_times_the_incoming_gradient_may_overflow_where_the_slope_is_small(device, path, way, dtype):
+    """In float16 a loss scale is enough for that."""
+    x = torch.tensor([-2000.0, -12, -8], device=device, dtype=dtype, requires_grad=True)
+    large = torch.full_like(x, 4 * math.sqrt(torch.finfo(dtype).max))
+    gate = functools.partial(tanhexp_glu, up=large)
+    if way == "jvp":
+        _, dx = torch.func.jvp(gate, (x,), (large,))
+    else:
+        (dx,) = torch.autograd.grad(gate(x), x, large, create_graph=way == "create_graph")
+    assert_matches(dx, oracle.closed_form(x.detach().double(), 1, 0)[1] * large * large)
+
+
+@pytest.mark.parametrize("op", ["norm", "group_norm"])
+def test_a_norms_second_derivative_is_rounded_once(device, path, op):
+    """With few values for each mean, its parts are far larger than their sum."""
+    form = Form(op, "fixed")
+    shape = (8, 500, 1) if op == "norm" else (500, 7, 1)
+    x, *parameters = form.inputs(device, torch.bfloat16, shape)
+    direction = torch.randn_like(x)
+
+    def second(function, x):
+        (dx,) = torch.autograd.grad(function(x, *parameters).sum(), x, create_graph=True)
+        return torch.autograd.grad(dx, x, direction.to(x.dtype))[0]
+
+    expected = second(functools.partial(exact, form), x.double())
+    torch.testing.assert_close(second(form, x).double(), expected, rtol=2**-8, atol=1e-4)
 
 
 def evaluates_the_reference(function):

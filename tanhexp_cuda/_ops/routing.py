@@ -115,8 +115,8 @@ def _compiles_kernel(op: Op, given: Arguments) -> bool:
 
 
 def separated(op: Op, given: Arguments) -> tuple[Any, ...]:
-    """For an autograd Function: the op, the arguments that are not tensors, and then the op's tensors."""
-    others = {name: value for name, value in given.items() if not isinstance(value, Tensor)}
+    """For an autograd Function: the op, its numbers and options, and then its tensors."""
+    others = {name: v for name, v in given.items() if name in op.options or not isinstance(v, Tensor)}
     return op, others, *[given[name] if name not in others else None for name in op.tensors]
 
 

@@ -35,9 +35,6 @@ class OnKernels(Careful):
             return _ops.tanhexp.default(z, alpha, a, None, alpha_value, a_value, term.dim)
         return _ops.glu.default(z, alpha, a, up, alpha_value, a_value, term.dim, term.order)
 
-    def product(self, grad: Tensor, up: Tensor | None) -> Tensor:
-        return grad if up is None else grad * up
-
     def coefficient_gradients(self, term: Term, grad: Tensor, names: Sequence[str]) -> Gradients:
         if term.order >= HIGHEST_ORDER:
             return CAREFUL.coefficient_gradients(term, grad, names)
