@@ -16,7 +16,10 @@ struct Flat {
 // Needs no loop, nor the registers that one would take.
 template <int kPacks>
 struct OneRound : StraightWalk<kPacks> {
-  TANHEXP_INLINE void next() { this->packs_left = 0; }
+  bool finished = false;
+
+  TANHEXP_INLINE bool done() const { return finished; }
+  TANHEXP_INLINE void next() { finished = true; }
 };
 
 // The block takes `count` packs of kLanes from element `start` on, one to each thread in turn.

@@ -6,6 +6,7 @@
 #include <cuda_runtime.h>
 
 #include <atomic>
+#include <cstring>
 
 #include "geometry.h"
 
@@ -14,21 +15,26 @@
 
 namespace tanhexp::cuda {
 
+// Joining the two halves by shifts would cost three instructions on the newest GPUs.
+template <class Pair>
+TANHEXP_INLINE uint32_t bits_of(const Pair& pair) {
+  uint32_t bits;
+  static_assert(sizeof bits == sizeof pair);
+  memcpy(&bits, &pair, sizeof bits);
+  return bits;
+}
+
 struct Float16 {
   static TANHEXP_INLINE float low(uint32_t pair) { return __half2float(__ushort_as_half(pair & 0xffff)); }
   static TANHEXP_INLINE float high(uint32_t pair) { return __half2float(__ushort_as_half(pair >> 16)); }
-  static TANHEXP_INLINE uint32_t pair(float low, float high) {
-    const __half2_raw raw = __floats2half2_rn(low, high);
-    return raw.x | uint32_t{raw.y} << 16;
-  }
+  static TANHEXP_INLINE uint32_t pair(float low, float high) { return bits_of(__floats2half2_rn(low, high)); }
 };
 
 struct BFloat16 {
   static TANHEXP_INLINE float low(uint32_t pair) { return __uint_as_float(pair << 16); }
   static TANHEXP_INLINE float high(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
   static TANHEXP_INLINE uint32_t pair(float low, float high) {
-    const __nv_bfloat162_raw raw = __floats2bfloat162_rn(low, high);
-    return raw.x | uint32_t{raw.y} << 16;
+    return bits_of(__floats2bfloat162_rn(low, high));
   }
 };
 
@@ -72,6 +78,12 @@ TANHEXP_INLINE float clamp_magnitude_keeping_nan(float x, float limit) {
 template <class T>
 TANHEXP_INLINE T& in_global_memory(uintptr_t address) {
   return *static_cast<T*>(__cvta_global_to_generic(address));
+}
+
+// The same number, of which the compiler then knows nothing.
+TANHEXP_INLINE int opaque(int number) {
+  asm("" : "+r"(number));
+  return number;
 }
 
 // The value of the thread that is `distance` further on in the warp.

@@ -6,7 +6,7 @@
 // outside its tensors.
 #pragma once
 
-#include "geometry.h"
+#include "cuda/platform.h"
 
 namespace tanhexp::cuda {
 
@@ -81,7 +81,8 @@ struct StraightWalk {
   Offsets at, stride;
   int packs_left;
 
-  TANHEXP_INLINE bool done() const { return packs_left <= 0; }
+  // The compiler must not infer has(0) from this: see Worker::run.
+  TANHEXP_INLINE bool done() const { return opaque(packs_left) <= 0; }
   TANHEXP_INLINE bool has(int p) const { return p < packs_left; }
   TANHEXP_INLINE uintptr_t address(int k, int p) const { return after_strides(at.of[k], p, stride.of[k]); }
 

@@ -72,6 +72,8 @@ T& in_global_memory(uintptr_t address) {
   return *reinterpret_cast<T*>(address);
 }
 
+inline int opaque(int number) { return number; }
+
 // Shuffles take turns at two sets of values, so that none is overwritten before it is read.
 template <class Real>
 Real shuffle_down(Real value, int distance) {
