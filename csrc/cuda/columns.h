@@ -40,7 +40,7 @@ struct Columns {
       kElementBytes == 8 ? 4
       : kRowBytes == 2   ? 2 * kMostPacksPerRound
                          : std::min<int>(kMostPacksPerRound, ceil_div(kColumnBytesPerRound, kRowBytes));
-  // A thread's.
+  // That a thread takes. The most bounds the roundings in its sums, or keeps the grid large.
   static constexpr int kFewestRows = std::min(kRowsPerRound, 16 / kLanes),
                        kMostRows = Pass::kSums > 0 ? kMaxTerms : 64;
   static constexpr int kResidentBlocks = resident_column_blocks<Pass>(kLanes, kElementBytes);
@@ -163,9 +163,9 @@ void launch_joined_columns(const Pass& pass, const Problem& problem, const Conte
       static_cast<int>(std::clamp<int64_t>(block_rows / ceil_div(plan.rows, kRowsWorthSetUp), 1, walks));
   plan.tile_rows = static_cast<int>(block_rows / plan.tiles_per_block);
   const int64_t capacity = block_capacity<kKernel>(context) * plan.tiles_per_block;
-  plan.slices = std::min(
-      slices_for(walks, ceil_div(plan.rows, plan.tile_rows), capacity, Plan::kFewestRows, Plan::kMostRows),
-      affordable_slices<Pass, Format>(plan.rows, shape.samples * plan.width, context));
+  plan.slices = std::min(slices_for(walks, ceil_div(plan.rows, plan.tile_rows), capacity,
+                                    {Plan::kFewestRows, kRowsWorthSetUp, Plan::kMostRows}),
+                         affordable_slices<Pass, Format>(plan.rows, shape.samples * plan.width, context));
   const int64_t threads_per_column = plan.slices * plan.tile_rows, step = threads_per_column * joined;
   plan.split = EvenSplit(plan.rows, threads_per_column);
   plan.stride = distances<Pass, typename Format::Stored>(problem, kWalksBackwards<Pass> ? -step : step, 0);

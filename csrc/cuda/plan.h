@@ -14,15 +14,22 @@ constexpr int kMostPacksPerRound = 8;
 // Kernels run in few waves of blocks, so a last wave that is half empty would show.
 constexpr int64_t kLeastPercentBusy = 90;
 
+// The steps, rounds or rows, that a thread takes.
+struct StepsPerThread {
+  int64_t fewest;        // Even if the GPU is not full.
+  int64_t worth_set_up;  // With fewer, a thread spends most of its instructions before its first step.
+  int64_t most;
+};
+
 // Into how many slices to cut each of `walks` walks of `steps` steps, when the GPU runs `capacity` slices
 // at once. Each slice costs set-up, and may leave partial sums, so they are as few as fill the GPU evenly.
-inline int64_t slices_for(int64_t walks, int64_t steps, int64_t capacity, int64_t fewest_steps,
-                          int64_t most_steps) {
-  const int64_t fewest = ceil_div(steps, most_steps), most = ceil_div(steps, fewest_steps);
+inline int64_t slices_for(int64_t walks, int64_t steps, int64_t capacity, StepsPerThread limits) {
+  const int64_t fewest = ceil_div(steps, limits.most), most = ceil_div(steps, limits.fewest);
   for (int64_t waves = ceil_div(walks * fewest, capacity);; ++waves) {
-    const int64_t slices = waves * capacity / walks;
+    const int64_t slices = waves * capacity / walks, with_another_wave = (waves + 1) * capacity / walks;
     if (slices >= most) return most;
-    if (100 * slices * walks >= kLeastPercentBusy * waves * capacity) return slices;
+    const bool even = 100 * slices * walks >= kLeastPercentBusy * waves * capacity;
+    if (even || with_another_wave * limits.worth_set_up > steps) return slices;
   }
 }
 

@@ -15,7 +15,7 @@ template <class Pass, class Format>
 struct Planes {
   static constexpr int kLanes = Format::kWidestPack;
   static constexpr int kPacksPerRound = 4, kElementsPerRound = kLanes > 1 ? kMostPacksPerRound : 4;
-  // A thread's. With no sums a large grid is best.
+  // That a thread takes. It bounds the roundings in its sums, or keeps the grid large.
   static constexpr int kMostRounds = Pass::kSums > 0 ? kMaxTerms : 4;
   // As many as leave enough registers not to spill.
   static constexpr int kResidentBlocks = Pass::kInputs > 1 || sizeof(typename Format::Real) == 8 ? 2 : 3;
@@ -137,8 +137,8 @@ void launch_planes(const Pass& pass, const Problem& problem, const Context& cont
   const int team = 1 << plan.team_bits;
   // Only whole warps share a channel: a narrow team's partial sums would be too many for its few elements.
   plan.slices = team < kWarpSize ? 1
-                                 : slices_for(channels, ceil_div(rounds, team), thread_capacity / team, 1,
-                                              Plan::kMostRounds);
+                                 : slices_for(channels, ceil_div(rounds, team), thread_capacity / team,
+                                              {1, kRoundsWorthSetUp, Plan::kMostRounds});
   const int64_t threads = plan.slices * team;
   plan.body = plane_path<Pass, Stored>(problem, body, body_part, Plan::kLanes, threads);
   plan.edges = plane_path<Pass, Stored>(problem, edges, edges_part, 1, threads);
