@@ -98,6 +98,7 @@ FUSABLE = {
     "try:\n return self.act(self.norm(h))\nfinally:\n self.flag = False": [NORM],
     "def inner(h):\n h = self.norm(h)\n return self.act(h)\nreturn inner(h)": [NORM],
     "self.__y = self.act(self.norm(h))\nreturn self._Block__y": [NORM],
+    "self.drop.eval()\nreturn self.act(self.drop(self.norm(h)))": [NORM],
     "return tanhexp(self.norm(h))": [NORM],
     "y = self.norm(h)\nreturn tanhexp(y, 0.5, a=0.1)": [NORM],
     "r = x * 1\nr += self.act(self.norm(h) + r)\nreturn r": [RESIDUAL],

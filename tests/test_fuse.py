@@ -56,7 +56,9 @@ def test_without_autograd(device, x, mode):
                 torch.manual_seed(0)
                 results.append((model(x.clone()), model.state_dict()))
         assert_close(*results, msg=body)
-        if body in FUSABLE and "self.drop" not in body:  # With nothing to save, a gate that has run stays so.
+        if (
+            body in FUSABLE and "self.drop(x)" not in body
+        ):  # With nothing to save, a gate that has run stays so.
             assert [call.fused_with for call in calls if call.fused_with] == FUSABLE[body]
 
 

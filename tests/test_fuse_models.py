@@ -1,20 +1,20 @@
 """`fuse` on the models of real libraries, and in training."""
 
 import copy
-import pickle
+from functools import partial
 
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.testing import assert_close
 from torchvision import models
 from torchvision.models.resnet import BasicBlock
-from twins import Twins, fused_op_calls, step, unfused_norms
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
+from twins import Twins, fused_with, step, unfused_norms
 
-from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, fuse, replace_activations
+from tanhexp_cuda import LazyLearnableTanhExp, TanhExp, fuse, replace_activations
 
 
 def narrow_resnet50():
@@ -66,26 +66,90 @@ def test_fuses_under_autocast(device, dtype):
     assert (y - exact).norm() <= 1.1 * (expected - exact).norm()
 
 
-def timm_twins(device, **options):
-    norm = BatchNormAct2d(4, **options)
-    norm.act = LearnableTanhExp(4)
-    return Twins(norm, device), torch.randn(3, 4, 2, 2, device=device, dtype=torch.float64)
+def llama_mlp():
+    return LlamaMLP(LlamaConfig(hidden_size=16, intermediate_size=44, num_attention_heads=2))
 
 
-def test_timm_norm_needs_no_first_call(device, compiled_as_large):
-    twins, x = timm_twins(device)
-    twins.fused = pickle.loads(pickle.dumps(fuse(twins.fused)))
-    assert isinstance(twins.fused, BatchNormAct2d)
-    with torch.inference_mode():
-        assert unfused_norms(copy.deepcopy(twins.fused), x) == 0
-    twins.fused.compile(backend="aot_eager", fullgraph=True)
+def llama_mlp_with_lora():
+    import peft
+
+    options = peft.LoraConfig(r=1, target_modules=["gate_proj", "up_proj", "down_proj"])
+    return peft.inject_adapter_in_model(options, llama_mlp())
+
+
+def diffusion_block():
+    from diffusers.models.unets.unet_2d_blocks import DownEncoderBlock2D
+
+    return DownEncoderBlock2D(8, 8, num_layers=2, resnet_groups=2, resnet_act_fn="silu")
+
+
+def residual_stages(norm):
+    stem = nn.Conv2d(8, 8, 1), norm(8), nn.ReLU(True)
+    shortcut = nn.Sequential(nn.Conv2d(8, 16, 1, 2), norm(16))
+    blocks = BasicBlock(8, 8, norm_layer=norm), BasicBlock(8, 16, 2, shortcut, norm_layer=norm)
+    return nn.Sequential(*stem, *blocks)
+
+
+def bytes_saved(model, x):
+    own = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        model(x)
+    sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
+    return sum(size for address, size in sizes.items() if address not in own)
+
+
+@pytest.mark.parametrize(
+    ("build", "share"),
+    [
+        pytest.param(partial(residual_stages, nn.BatchNorm2d), 1.1, id="BatchNorm"),
+        pytest.param(partial(residual_stages, nn.SyncBatchNorm), 1.1, id="SyncBatchNorm"),
+        pytest.param(partial(residual_stages, partial(nn.GroupNorm, 2)), 1.1, id="GroupNorm"),
+        pytest.param(partial(residual_stages, nn.InstanceNorm2d), 1.1, id="InstanceNorm"),
+        pytest.param(llama_mlp, 0.8, id="Llama"),
+        pytest.param(llama_mlp_with_lora, 0.8, id="LoRA"),
+        pytest.param(diffusion_block, 0.8, id="diffusers"),
+    ],
+)
+def test_memory_held_beside_the_models_own_activation(device, build, share):
+    original = build().to(device, torch.float64)
+    x = torch.randn(4, 8, 16, 16, device=device, dtype=torch.float64, requires_grad=True)
+    twins = Twins(replace_activations(copy.deepcopy(original)), device)
     twins.check(x)
-    assert fused_op_calls(twins.fused, x) == 1
+    assert bytes_saved(twins.fused, x) <= share * bytes_saved(original, x)
 
 
-def test_timm_norm_keeps_its_dropout(device):
-    twins, x = timm_twins(device, drop_layer=nn.Dropout)
-    twins.check(x, steps=2)
+def test_compiled_memory_is_that_of_relu(device):
+    original = residual_stages(nn.BatchNorm2d).to(device)
+    fused, x = fuse(replace_activations(copy.deepcopy(original))), torch.randn(8, 8, 16, 16, device=device)
+    for model in (original, fused):
+        model.compile(fullgraph=True)
+        model(x)
+    assert bytes_saved(fused, x) <= 1.1 * bytes_saved(original, x)
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.narrow, self.wide = nn.Linear(4, 2), nn.Linear(2, 4)
+        self.norms, self.relu = nn.ModuleList([nn.BatchNorm1d(2), nn.BatchNorm1d(4)]), nn.ReLU()
+
+    def activate(self, x, index):
+        return self.relu(self.norms[index](x))
+
+    def decode(self, z):
+        return self.activate(self.wide(z), 1)
+
+    def forward(self, x):
+        return self.decode(self.activate(self.narrow(x), 0))
+
+
+def test_one_activation_for_each_call_is_found_apart_from_forward(device):
+    model = replace_activations(Autoencoder(), LazyLearnableTanhExp, example_inputs=torch.ones(3, 4))
+    twins, z = Twins(model, device), torch.randn(3, 2, device=device, dtype=torch.float64)
+    for _ in range(2):
+        assert_close(twins.fused.decode(z), twins.plain.decode(z))
+    assert fused_with(twins.fused.decode, z) == [("norm",)]
 
 
 @pytest.mark.parametrize("activation", [TanhExp, LazyLearnableTanhExp])

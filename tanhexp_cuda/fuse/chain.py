@@ -63,11 +63,12 @@ class Chain:
 
     def call(self, layer: Any, value: Any) -> Any:
         """`layer(value)`."""
-        if self.is_tracing or not isinstance(layer, nn.Module) or layers.is_customised(layer):
+        is_module = isinstance(layer, nn.Module)
+        if self.is_tracing or not is_module or layers.is_customised(layer):
             if isinstance(layer, Activation):
                 note(layer, reason="it has hooks, or is excluded")
             return layer(self.real(value))
-        kind = type(layer)
+        kind: Any = type(layer)
         name = layers.forward_name(kind)
         if name == layers.PURE.get(kind):
             return self._call_pure(layer, value)

@@ -14,8 +14,8 @@ from . import chain, layers, norms, observing, results
 from ._private import compile_only_inlined
 from .chain import Chain
 from .layers import forward_name
+from .methods import rewritten
 from .norms import NORMS_WITH_ACTIVATION, Norm
-from .rewrite import rewritten
 from .source import nested_code
 
 

@@ -78,6 +78,10 @@ class WaitingActivation(Result):
         else:
             self.x = None
 
+    def read(self) -> Any:
+        self.x = None
+        return super().read()
+
     def can_run_again(self) -> bool:
         """Whether it would give the same result now. One more pass costs less than an unfused backward."""
         return self.is_private and self.versions is not None and self.versions == self._versions()

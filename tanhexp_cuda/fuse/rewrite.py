@@ -2,71 +2,21 @@
 
     out = self.bn(out)                out = chain.call(self.bn, out)
     out += identity                   out = chain.add(out, identity, True)
-    return f(self.relu(out))          return chain.real(f)(chain.real(chain.call(self.relu, out)))
+    y = f(self.relu(out), z)          y = f(chain.real(chain.call(self.relu, out)), chain.real(z))
 
 Any other operation has to read a name first, and `chain.real` runs the layer that is waiting. So while
 a layer waits, the method only looks up attributes, tests flags and moves between statements.
 """
 
 import ast
-import inspect
-from types import CellType, FunctionType
-from typing import Any
 
-from .chain import Chain
-from .layers import unfused_class
-from .source import definition_of, nested_code, with_body, with_code
 from .variables import assigned_name, last_name, last_reads, sets_a_mode, unshared_variables
 
-_CHAIN, _CHAIN_CLASS, _UNFUSED_CLASS = "_tanhexp_chain", "_tanhexp_Chain", "_tanhexp_unfused_class"
-_READS_THE_FRAME = {"_getframe", "currentframe", "dir", "eval", "exec", "locals", "vars"}
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_CHAIN, CHAIN_CLASS = "_tanhexp_chain", "_tanhexp_Chain"
 _OPERATORS = {ast.Add: "add", ast.Mult: "multiply"}
 _QUERIES = {"enumerate", "getattr", "hasattr", "isinstance", "len", "range", "reversed", "zip"}
 _ONLY_READ = (ast.Constant, ast.Name, ast.BoolOp, ast.Compare, ast.JoinedStr, ast.FormattedValue)
 _VIEWS = {"children", "items", "named_children", "values"}
-
-
-def rewritten(function: Any, properties: frozenset[str], *, continues: bool = False) -> FunctionType | None:
-    """`function` with its chains fused, or None if it has none or cannot be rewritten.
-
-    With `continues`, it is called as `f(self, x, _tanhexp_chain=chain)`, and may take and return a `Result`.
-    """
-    if not isinstance(function, FunctionType):
-        return None
-    if hasattr(function, "__wrapped__"):
-        return None if continues else _with_inner_rewritten(function, properties)
-    code = function.__code__
-    if code.co_flags & _SUSPENDS or code.co_argcount < 1 + continues:
-        return None
-    if any(_READS_THE_FRAME.intersection(inner.co_names) for inner in nested_code(code)):
-        return None
-    if (definition := definition_of(function)) is None:
-        return None
-    local_names = {name for inner in nested_code(code) for name in inner.co_varnames + inner.co_cellvars}
-    classes = _UnfusedClasses()
-    classes.visit(definition)
-    rewriter = _Rewriter(definition, local_names.union(code.co_freevars), properties, continues)
-    rewriter.rewrite()
-    if not (rewriter.calls_a_layer or classes.found):
-        return None
-    return with_body(function, definition, {_CHAIN_CLASS: Chain, _UNFUSED_CLASS: unfused_class})
-
-
-def _with_inner_rewritten(wrapper: Any, properties: frozenset[str]) -> FunctionType | None:
-    """A copy of a decorator's wrapper whose closure holds the rewritten function."""
-    if (inner := rewritten(wrapper.__wrapped__, properties)) is None:
-        return None
-    original = CellType(wrapper.__wrapped__)
-
-    def holds_original(cell: CellType) -> bool:
-        try:
-            return cell.cell_contents is original.cell_contents
-        except ValueError:  # an empty cell
-            return False
-
-    closure = tuple(CellType(inner) if holds_original(cell) else cell for cell in wrapper.__closure__ or ())
-    return with_code(wrapper, wrapper.__code__, closure)
 
 
 def _name(name: str) -> ast.Name:
@@ -86,8 +36,11 @@ def _settle(at: ast.AST) -> ast.stmt:
     return ast.copy_location(ast.Expr(_chain("settle", at)), at)
 
 
-class _Rewriter(ast.NodeTransformer):
-    """`visit` gives code that leaves no layer waiting and yields no `Result`. `lazy` and `quiet` may."""
+class Rewriter(ast.NodeTransformer):
+    """`visit` gives code that leaves no layer waiting and yields no `Result`. `lazy` and `quiet` may.
+
+    `holders` are the variables that may hold a `Result`, and `properties` the attributes that run code.
+    """
 
     def __init__(
         self, function: ast.FunctionDef, local_names: set[str], properties: frozenset[str], continues: bool
@@ -102,7 +55,7 @@ class _Rewriter(ast.NodeTransformer):
         self.calls_a_layer = False
         self.opening: list[ast.stmt] = []
         if not continues:
-            self.opening = ast.parse(f"{_CHAIN} = {_CHAIN_CLASS}()").body
+            self.opening = ast.parse(f"{_CHAIN} = {CHAIN_CLASS}()").body
         elif parameters[1] not in self.holders:
             self.opening = ast.parse(f"{parameters[1]} = {_CHAIN}.read({parameters[1]})").body
 
@@ -128,10 +81,8 @@ class _Rewriter(ast.NodeTransformer):
         elif isinstance(node, ast.For):
             # Taking the next item from anything but the module's own containers may run any code.
             ending = [] if self.is_own_container(node.iter) else [_settle(node)]
-            node.target, node.iter = (
-                self.visit(node.target),
-                self.visit(node.iter) if ending else self.quiet(node.iter),
-            )
+            node.target = self.visit(node.target)
+            node.iter = self.visit(node.iter) if ending else self.quiet(node.iter)
             node.body, node.orelse = self.block(node.body) + ending, self.block(node.orelse)
         elif isinstance(node, ast.With) and sets_a_mode(node):
             node.items = [self.visit(item) for item in node.items]
@@ -166,11 +117,8 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.Name) and node.id in self.read_last_here:
             return node
         if isinstance(node, ast.IfExp):
-            node.test, node.body, node.orelse = (
-                self.quiet(node.test),
-                self.lazy(node.body),
-                self.lazy(node.orelse),
-            )
+            node.test = self.quiet(node.test)
+            node.body, node.orelse = self.lazy(node.body), self.lazy(node.orelse)
             return node
         if isinstance(node, ast.BinOp) and self.may_join(node):
             is_gate = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.Call)
@@ -226,9 +174,8 @@ class _Rewriter(ast.NodeTransformer):
                 return node.func.attr in _VIEWS and not node.args and self.is_quiet(node.func.value)
             is_query = last_name(node.func) in _QUERIES - self.local_names and not node.keywords
             if is_query and last_name(node.func) == "getattr" and len(node.args) > 1:
-                is_query = self.is_own_attribute(
-                    ast.Attribute(node.args[0], getattr(node.args[1], "value", ""))
-                )
+                name = getattr(node.args[1], "value", "")
+                is_query = self.is_own_attribute(ast.Attribute(node.args[0], name))
             return is_query and all(map(self.is_quiet, node.args))
         operands = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         only_reads = isinstance(node, _ONLY_READ) or isinstance(getattr(node, "op", None), ast.Not)
@@ -267,15 +214,13 @@ class _Rewriter(ast.NodeTransformer):
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST | list[ast.AST]:
         if not isinstance(node.target, ast.Name):
             return self.generic_visit(node)
-        unwrap = ast.copy_location(
-            ast.Assign([node.target], _chain("real", node, _name(node.target.id))), node
-        )
-        return [unwrap, self.generic_visit(node)]
+        unwrap = ast.Assign([node.target], _chain("real", node, _name(node.target.id)))
+        return [ast.copy_location(unwrap, node), self.generic_visit(node)]
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         """A nested function, such as one for checkpoint(), runs later and has a chain of its own."""
         if not any(isinstance(inner, (ast.Yield, ast.YieldFrom)) for inner in ast.walk(node)):
-            nested = _Rewriter(node, self.local_names, self.properties, continues=False)
+            nested = Rewriter(node, self.local_names, self.properties, continues=False)
             nested.rewrite()
             self.calls_a_layer |= nested.calls_a_layer
         return node
@@ -290,9 +235,8 @@ class _Rewriter(ast.NodeTransformer):
     def _unchanged(self, node: ast.AST) -> ast.AST:
         return node
 
-    visit_AsyncFunctionDef = visit_ClassDef = visit_MatchValue = visit_MatchClass = visit_MatchMapping = (
-        _unchanged
-    )
+    visit_AsyncFunctionDef = visit_ClassDef = _unchanged
+    visit_MatchValue = visit_MatchClass = visit_MatchMapping = _unchanged
 
 
 class _Reader(ast.NodeTransformer):
@@ -301,19 +245,3 @@ class _Reader(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return _chain("read", node, node) if node.id in self.holders else node
-
-
-class _UnfusedClasses(ast.NodeTransformer):
-    """Keeps `type(layer) is Block` true."""
-
-    found = False
-
-    def visit(self, node: Any) -> ast.AST:
-        self.generic_visit(node)
-        is_type = isinstance(node, ast.Call) and getattr(node.func, "id", None) == "type"
-        if is_type or (getattr(node, "attr", None) == "__class__" and isinstance(node.ctx, ast.Load)):
-            self.found = True
-            return ast.copy_location(
-                ast.Call(ast.copy_location(_name(_UNFUSED_CLASS), node), [node], []), node
-            )
-        return node

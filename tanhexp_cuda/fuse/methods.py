@@ -1,0 +1,78 @@
+"""Which functions can be rewritten, decorated ones included."""
+
+import ast
+import inspect
+from types import CellType, FunctionType
+from typing import Any
+
+from .chain import Chain
+from .layers import unfused_class
+from .rewrite import CHAIN_CLASS, Rewriter
+from .source import definition_of, nested_code, with_body, with_code
+
+_UNFUSED_CLASS = "_tanhexp_unfused_class"
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def rewritten(function: Any, properties: frozenset[str], *, continues: bool = False) -> FunctionType | None:
+    """`function` with its chains fused, or None if it has none or cannot be rewritten.
+
+    With `continues`, it is called as `f(self, x, _tanhexp_chain=chain)`, and may take and return a `Result`.
+    """
+    if not isinstance(function, FunctionType):
+        return None
+    if hasattr(function, "__wrapped__"):
+        return None if continues else _with_inner_rewritten(function, properties)
+    code = function.__code__
+    if code.co_flags & _SUSPENDS or code.co_argcount < 1 + continues:
+        return None
+    definition = definition_of(function)
+    if definition is None or any(map(_reads_the_frame, ast.walk(definition))):
+        return None
+    local_names = {name for inner in nested_code(code) for name in inner.co_varnames + inner.co_cellvars}
+    classes = _UnfusedClasses()
+    classes.visit(definition)
+    rewriter = Rewriter(definition, local_names.union(code.co_freevars), properties, continues)
+    rewriter.rewrite()
+    if not (rewriter.calls_a_layer or classes.found):
+        return None
+    return with_body(function, definition, {CHAIN_CLASS: Chain, _UNFUSED_CLASS: unfused_class})
+
+
+def _reads_the_frame(node: ast.AST) -> bool:
+    """Such code would find a `Result` in a variable."""
+    if isinstance(node, ast.Name):
+        return node.id in ("currentframe", "dir", "eval", "exec", "locals", "vars")
+    return isinstance(node, ast.Attribute) and node.attr in ("_getframe", "currentframe", "f_locals")
+
+
+def _with_inner_rewritten(wrapper: Any, properties: frozenset[str]) -> FunctionType | None:
+    """A copy of a decorator's wrapper whose closure holds the rewritten function."""
+    if (inner := rewritten(wrapper.__wrapped__, properties)) is None:
+        return None
+
+    def holds_original(cell: CellType) -> bool:
+        try:
+            return cell.cell_contents is wrapper.__wrapped__
+        except ValueError:  # an empty cell
+            return False
+
+    closure = tuple(CellType(inner) if holds_original(cell) else cell for cell in wrapper.__closure__ or ())
+    return with_code(wrapper, wrapper.__code__, closure)
+
+
+class _UnfusedClasses(ast.NodeTransformer):
+    """Keeps `type(layer) is Block` true."""
+
+    found = False
+
+    def visit(self, node: Any) -> ast.AST:
+        if isinstance(node, ast.pattern):
+            return node  # A pattern may hold no call.
+        self.generic_visit(node)
+        is_type = isinstance(node, ast.Call) and getattr(node.func, "id", None) == "type"
+        if is_type or (getattr(node, "attr", None) == "__class__" and isinstance(node.ctx, ast.Load)):
+            self.found = True
+            function = ast.copy_location(ast.Name(_UNFUSED_CLASS, ast.Load()), node)
+            return ast.copy_location(ast.Call(function, [node], []), node)
+        return node
