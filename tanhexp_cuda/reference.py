@@ -261,7 +261,7 @@ def _tanh(argument: Tensor) -> Tensor:
     # The derivatives of sign, and the second of abs, are lazy zero tensors, on which DTensor fails.
     sign = argument.detach().sign()
     magnitude = argument * sign
-    # Two nodes, since the gradient of 2 * sigmoid would overflow at the largest x.
+    # The sigmoid is taken twice, since the gradient of 2 * sigmoid would overflow at the largest x.
     outer = 1 - (torch.sigmoid(-2 * magnitude) + torch.sigmoid(-2 * magnitude))
     return torch.where(magnitude < 1, argument.tanh(), sign * outer)
 

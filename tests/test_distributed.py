@@ -258,8 +258,11 @@ def synchronised_norm(mesh):
 
 
 def synchronised_norm_under_compile(mesh):
-    routing.SMALL_UNDER_COMPILE = 0
-    assert_synchronised(Form("norm_residual", "per_channel"), [2, 3], compiled=True)
+    """On the kernels, and on the reference that small tensors take."""
+    for small in (0, 4096):
+        torch.compiler.reset()
+        with mock.patch.object(routing, "SMALL_UNDER_COMPILE", small):
+            assert_synchronised(Form("norm_residual", "per_channel"), [2, 3], compiled=True)
 
 
 def synchronised_norm_sends_what_torch_does(mesh):

@@ -17,7 +17,10 @@ from .description import Arguments, Kind, Op
 
 
 class _Layout:
-    """How one call's tensors lie on the mesh, which follows from x. It serves as `ranks` too."""
+    """How one call's tensors lie on the mesh, which follows from x.
+
+    Like `synchronised.GroupRanks`, it has the collectives that a training BatchNorm needs.
+    """
 
     def __init__(self, op: Op, given: Arguments) -> None:
         self.whole = x = given["x"]
@@ -46,10 +49,10 @@ class _Layout:
         constant: Any = whole.detach()
         return constant.redistribute(placements=self._placements(kind, whole, Replicate())).to_local()
 
-    def assembled(self, kind: Kind, shard: Tensor, outline: Tensor, across_shards: Placement) -> DTensor:
-        placements = self._placements(kind, outline, across_shards)
+    def assembled(self, kind: Kind, shard: Tensor, whole: Tensor, across_shards: Placement) -> DTensor:
+        placements = self._placements(kind, whole, across_shards)
         mesh = self.whole.device_mesh
-        return DTensor.from_local(shard, mesh, placements, shape=outline.shape, stride=outline.stride())
+        return DTensor.from_local(shard, mesh, placements, shape=whole.shape, stride=whole.stride())
 
     def gather(self, row: Tensor) -> Tensor:
         return self._over_batch(row[None], Shard(0))
@@ -64,7 +67,7 @@ class _Layout:
         return DTensor.from_local(local, self.whole.device_mesh, placements).full_tensor()
 
 
-def _outline(value: Any) -> Any:
+def _on_meta(value: Any) -> Any:
     """For the fake kernel, which knows the shape and strides of the whole result."""
     if not isinstance(value, DTensor):
         return value
@@ -79,7 +82,7 @@ def _forward(op: Op, kernel: Any, *flat: Any) -> DTensor:
     given = op.unflatten(flat)
     layout = _Layout(op, given)
     y = op.run_kernel(_shards(op, given, layout))
-    return layout.assembled(Kind.FULL_SIZE, y, kernel(*map(_outline, flat)), Replicate())
+    return layout.assembled(Kind.FULL_SIZE, y, kernel(*map(_on_meta, flat)), Replicate())
 
 
 def _backward(op: Op, kernel: Any, grad: DTensor, *flat: Any) -> list[DTensor]:
@@ -88,15 +91,15 @@ def _backward(op: Op, kernel: Any, grad: DTensor, *flat: Any) -> list[DTensor]:
     shards = op.backward_on_shards(
         layout.shard(Kind.FULL_SIZE, grad), _shards(op, given, layout), wanted, layout
     )
-    outlines = kernel(_outline(grad), *map(_outline, flat))
-    pairs = zip(wanted, outlines, strict=True)
-    return [layout.assembled(op.tensors[name], shards[name], outline, Partial()) for name, outline in pairs]
+    wholes = kernel(_on_meta(grad), *map(_on_meta, flat))
+    pairs = zip(wanted, wholes, strict=True)
+    return [layout.assembled(op.tensors[name], shards[name], whole, Partial()) for name, whole in pairs]
 
 
 def _statistics(op: Op, kernel: Any, x: DTensor, *options: Any) -> tuple[DTensor, ...]:
     layout = _Layout(op, {"x": x})
     shards = op.statistics_on_shards(layout.shard(Kind.FULL_SIZE, x), options, layout)
-    pairs = zip(shards, kernel(_outline(x), *options), strict=True)
+    pairs = zip(shards, kernel(_on_meta(x), *options), strict=True)
     return tuple(layout.assembled(op.tensors["mean"], *pair, Replicate()) for pair in pairs)
 
 

@@ -15,7 +15,7 @@ from .transforms import batching_rule, formula_for, tangent_of
 
 library = torch.library.Library("tanhexp_cuda", "DEF")
 
-# A trace and the old batched gradients can hold only standard ops.
+# jit.trace, and the vmap behind `is_grads_batched=True`, can hold only standard ops.
 _STANDARD_OPS_KEYS = ("Batched", "Tracer")
 _FUNC_TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 

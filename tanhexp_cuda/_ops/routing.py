@@ -97,7 +97,7 @@ def _suit_kernels(given: Arguments) -> bool:
         return True
     if not is_distributed(given["x"]) or given["x"].numel() == 0:
         return False
-    from .dtensor import DTensor  # The import also teaches the ops about shards.
+    from .dtensor import DTensor  # The import also registers the ops' rules for DTensor.
 
     return all(isinstance(t, DTensor) for t in given.values() if isinstance(t, Tensor))
 

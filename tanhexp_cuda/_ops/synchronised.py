@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._channels import cast, values_per_channel
-from ..reference import CAREFUL, Gradients, Lean
+from ..reference import CAREFUL, Careful, Gradients, Lean
 from . import routing
 from .description import Arguments
 from .norm import Norm
@@ -102,13 +102,19 @@ def run(op: Norm, given: Arguments, *, on_kernels: bool) -> Tensor:
     return cast(y, given["x"].dtype)
 
 
+def _unrecorded(given: Arguments) -> Careful:
+    """The form of the reference to use where autograd records nothing."""
+    # Compiled on torch 2.11, a Function whose output was written in place silently gets a gradient of 0.
+    return CAREFUL if torch.compiler.is_compiling() else Lean(given["x"])
+
+
 class _Synchronised(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Norm, others: Arguments, *tensors: Tensor | None) -> Tensor:
         ctx.op, ctx.others = op, others
         ctx.save_for_backward(*tensors)
         given = routing.rejoined(op, others, tensors[:-1])
-        return op.run_kernel(given) if others["on_kernels"] else op.forward(Lean(given["x"]), given)
+        return op.run_kernel(given) if others["on_kernels"] else op.forward(_unrecorded(given), given)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -124,5 +130,5 @@ class _Synchronised(torch.autograd.Function):
         elif others["on_kernels"]:
             gradients = backward_on_kernels(op, grad, given, wanted)
         else:
-            gradients = op.backward(Lean(given["x"]), grad, given, wanted)
+            gradients = op.backward(_unrecorded(given), grad, given, wanted)
         return *routing.in_order(op, gradients, wanted), None
