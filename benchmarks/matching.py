@@ -28,6 +28,7 @@ CLASSIFIERS = {
     "timm/resnet50.a1_in1k": "ReLU",
     "microsoft/resnet-50": "ReLU",
     "google/vit-base-patch16-224": "GELU",
+    "timm/convnext_tiny.fb_in1k": "GELU",
     "timm/mobilenetv2_100.ra_in1k": "ReLU6",
     "timm/efficientnet_b0.ra_in1k": "SiLU",
     "timm/mobilenetv3_small_100.lamb_in1k": "Hardswish",
@@ -47,7 +48,7 @@ def crops(count: int, size: int) -> Tensor:
 def variants(model: nn.Module, score: Callable[[nn.Module], Tensor], *matches: bool) -> list[Tensor]:
     """The model's own score, then that of a converted copy for each value of `match`."""
     with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "replace_activations could not match")
+        warnings.filterwarnings("ignore", "replace_activations could")
         return [score(model), *(score(replace_activations(copy.deepcopy(model), match=m)) for m in matches)]
 
 

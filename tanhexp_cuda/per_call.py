@@ -126,7 +126,7 @@ class PerCall(nn.ModuleList):
         if not counts:
             raise _unmatched()
         if step:
-            # block.forward(x) runs no hooks, so there the count has to come round by itself.
+            # block.forward(x) runs no hooks, so there the count wraps to 0 after the last entry.
             progress.move_to(calls + 1 if in_block else (calls + 1) % len(self), in_block)
         return calls % len(self)
 

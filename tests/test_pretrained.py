@@ -46,7 +46,7 @@ def assert_comes_back(model, folder, model_class=None, x=None, **options):
 
 
 CONVERSIONS = {
-    "fixed": partial(replace_activations, match=True),
+    "fixed": partial(replace_activations, activation=partial(TanhExp, alpha=1.7)),
     "per channel": per_channel,
     "alpha alone": partial(replace_activations, activation=partial(LearnableTanhExp, learn="alpha", a=0.25)),
     "sized later": partial(replace_activations, activation=partial(LazyLearnableTanhExp, dim=-1)),
@@ -130,6 +130,28 @@ def test_another_model_with_the_same_config_is_not_marked(tmp_path):
     assert model.config is model.transformer.config
     assert not find(assert_comes_back(other, tmp_path), TanhExp)
     assert "tanhexp" not in json.dumps(json.loads((tmp_path / "config.json").read_text()))
+
+
+def test_a_config_that_the_caller_gives(tmp_path):
+    original = gpt2()
+    model = scatter_coefficients(per_channel(copy.deepcopy(original))).eval()
+    model.save_pretrained(tmp_path)
+    x = example_for(model)
+    for config in (original.config, model.config, str(tmp_path)):
+        restored, info = from_pretrained(type(model), tmp_path, config=config, output_loading_info=True)
+        assert_close(logits(restored, x), logits(model, x))
+        assert not info["unexpected_keys"]
+    original.save_pretrained(tmp_path)
+    (tmp_path / "config.json").unlink()
+    restored = from_pretrained(AutoModelForCausalLM, tmp_path, config=original.config)
+    assert_close(logits(restored, x), logits(original.eval(), x))
+
+
+def test_weights_that_lack_the_learned_values_are_refused(tmp_path):
+    model = per_channel(gpt2())
+    type(model)(model.config).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"the weights lack transformer\.h\.0\.mlp\.act\.alpha"):
+        from_pretrained(AutoModelForCausalLM, tmp_path)
 
 
 def test_a_later_change_is_noticed(tmp_path):

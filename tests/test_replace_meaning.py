@@ -3,7 +3,9 @@
 import copy
 import gc
 import pickle
+import queue
 import sys
+import types
 import weakref
 
 import pytest
@@ -24,8 +26,24 @@ def block_with(forward):
         self.fc, self.relu, self.drop = nn.Linear(4, 4), nn.ReLU(True), nn.Dropout(0.0)
         self.branch = nn.Sequential(nn.ReLU(True), nn.Linear(4, 4))
         self.stack = nn.Sequential(nn.Linear(4, 4), nn.ReLU(True))
+        self.stages = nn.ModuleList([nn.Sequential(nn.Linear(4, 4), nn.ReLU(True))])
+        self.inner = Inner()
 
-    return type("Block", (nn.Module,), {"__init__": build, "forward": forward})()
+    members = {"act": property(act)} if forward is through_a_property else {}
+    return type("Block", (nn.Module,), {"__init__": build, "forward": forward, **members})()
+
+
+def act(self):
+    return self.stack[1]
+
+
+class Inner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.relu = nn.Linear(4, 4), nn.ReLU(True)
+
+    def forward(self, x):
+        return self.relu(self.fc(x))
 
 
 def result_discarded(self, x):
@@ -112,6 +130,56 @@ def called_from_outside(self, x):
     return y
 
 
+def iterated_in_two_loops(self, x):
+    features = []
+    for stage in self.stages:
+        for layer in stage:
+            x = layer(x)
+            features.append(x)
+    return sum(features)
+
+
+def indexed_twice(self, x):
+    y, stage = self.fc(x), 0
+    self.stages[stage][1](y)
+    return y
+
+
+def through_another_name(self, x):
+    backbone = self.inner
+    y = backbone.fc(x)
+    return backbone.relu(y) + y
+
+
+def through_getattr(self, x):
+    y = self.relu(self.fc(x)) * 2
+    getattr(self, "ReLU".lower())(y)
+    return y
+
+
+def through_children(self, x):
+    y = self.relu(self.fc(x)) * 2
+    list(self.children())[1](y)
+    return y
+
+
+def through_a_property(self, x):
+    y = self.fc(x)
+    self.act(y)
+    return y
+
+
+def kept_in_a_global(self, x):
+    global latest
+    latest = self.fc(x)
+    return self.relu(latest) + globals()["latest"]
+
+
+def in_a_comprehension(self, x):
+    y = self.fc(x)
+    return [self.relu(y) for _ in range(2)][-1]
+
+
 def without_source():
     namespace = {}
     exec("def forward(self, x):\n y = self.fc(x)\n self.relu(y)\n return y", namespace)
@@ -138,6 +206,14 @@ def looped(self, x):
     return x
 
 
+def stage_by_stage(self, x):
+    for index, stage in enumerate(self.stages):
+        x = stage(x) + self.stages[index](x)
+    for stage, scale in zip(self.stages, [2], strict=True):
+        x = stage(x) * scale / len(self.stages)
+    return self.relu(F.relu(self.inner(x)) * 2)
+
+
 class InPlaceFormula(nn.Module):
     def forward(self, x):
         return x.copy_(formula(x.clone()))
@@ -146,19 +222,31 @@ class InPlaceFormula(nn.Module):
 SEEN = [result_discarded, skip_around_a_sequential, read_later, through_an_alias, through_a_view]
 SEEN += [through_dropout, kept_on_one_branch, kept_from_the_last_round, read_by_the_next_round, captured]
 SEEN += [iterated_by_hand, called_from_outside, without_source()]
-UNSEEN = [nested, residual, looped]
+SEEN += [iterated_in_two_loops, indexed_twice, through_another_name, through_getattr, through_children]
+SEEN += [through_a_property, kept_in_a_global, in_a_comprehension]
+UNSEEN = [nested, residual, looped, stage_by_stage]
 
 
 @pytest.mark.parametrize("forward", SEEN + UNSEEN)
 def test_inplace_keeps_its_meaning_and_costs_no_needless_copy(device, forward):
     model, x = block_with(forward).to(device), torch.randn(3, 4, device=device, requires_grad=True)
     typed = copy.deepcopy(model)
-    typed.relu = typed.branch[0] = typed.stack[1] = InPlaceFormula()
+    typed.relu = typed.branch[0] = typed.stack[1] = typed.stages[0][1] = typed.inner.relu = InPlaceFormula()
     outputs = replace_activations(model)(x), typed(x)
     assert_close(*outputs)
     assert_close(*(torch.autograd.grad(y.sum(), x) for y in outputs))
     if forward in UNSEEN:
-        assert (model.relu.inplace, model.stack[1].inplace) == (False, False)
+        assert not any(m.inplace for m in (model.relu, model.stack[1], model.stages[0][1], model.inner.relu))
+
+
+def test_a_forward_that_was_assigned_to_the_instance():
+    block, x = Inner(), torch.randn(2, 4)
+    block.forward = types.MethodType(result_discarded, block)
+    assert_close(replace_activations(block)(x), formula(block.fc(x)))
+
+    model, kept = nn.Sequential(nn.Linear(4, 4), nn.ReLU(True)), x.clone()
+    model[0].forward = lambda x: kept
+    assert replace_activations(model)(x) is kept
 
 
 def test_a_hook_on_the_layer_before_sees_its_output_overwritten():
@@ -238,6 +326,29 @@ def test_functional_calls_are_reported_unless_they_are_excluded():
         f"replace_activations cannot replace the calls to F.{name} in 1" for name in ("gelu", "relu")
     ]
     replace_activations(model, exclude=["1", "2"], example_inputs=x)
+
+
+def test_a_subclass_with_its_own_forward_gets_a_warning_unless_it_is_named():
+    class Capped(nn.ReLU):
+        def forward(self, x):
+            return super().forward(x).clamp(max=20)
+
+    with pytest.warns(UserWarning, match="replaced 0, and with it what Capped.forward adds"):
+        replace_activations(nn.Sequential(Capped(), type("Renamed", (nn.ReLU,), {})()))
+    replace_activations(nn.Sequential(Capped()), targets=Capped)
+
+
+def test_an_object_among_the_inputs_is_left_as_it_was():
+    class Graph(Inner):
+        def forward(self, batch, lock):
+            assert batch.model is self
+            batch.x = super().forward(batch.x)[:, :2]
+            return batch.x
+
+    x = torch.randn(2, 4, requires_grad=True) * 100
+    batch = types.SimpleNamespace(x=x, model=Graph())
+    replace_activations(batch.model, example_inputs=(batch, queue.Queue()), match=True)
+    assert batch.x is x
 
 
 def test_a_warning_that_raises_leaves_the_model_as_it_was():

@@ -11,10 +11,10 @@ from ..modules import Activation, TanhExp, check_model
 from . import matching, pretrained
 from .caveats import Caveats
 from .example_run import observe
-from .hooks import inherit_hooks
 from .inplace import unseen_inputs
 from .neighbours import Neighbours
 from .no_trace import ExampleInputs, check_example
+from .output_change import output_change
 from .planning import Factory, Plan, plan_sites
 from .sites import Targets, excluded, find_sites, needed_range
 
@@ -48,7 +48,8 @@ def replace_activations(
             parameters for each call. A warning names the activations that did not run, and
             the functional ones that did.
         match: start each of our activations near the one that it replaces, whatever `alpha` and `a`
-            it was built with, so that a pretrained model keeps its answers.
+            it was built with, so that a pretrained model keeps its answers. A warning says if the outputs
+            for `example_inputs` move by over 5%, or with no example, which matches are only rough.
     """
     check_model(model)
     check_example(example_inputs)
@@ -74,18 +75,19 @@ def replace_activations(
     plans = plan_sites(sites, None if seen is None else seen.calls, factories, neighbours)
     _adapt(model, plans, neighbours, caveats, match=match)
     caveats.add_for_plans(plans, seen)
+    caveats.add_for_subclasses(sites, kinds)
     if seen is not None:
         caveats.add_for_functions(model, seen, kinds, excluded_names)
+    if match and plans:
+        change = None if example_inputs is None else output_change(model, plans, example_inputs)
+        caveats.add_for_match(model, plans, change)
     caveats.add_for_saving(plans)
     # Before any change, because a warning may be set to raise.
     for message in caveats.messages():
         warnings.warn(message, stacklevel=2)
 
     for plan in plans:
-        new = plan.assemble()
-        if isinstance(plan.site.original, nn.Module):
-            inherit_hooks(plan.site.original, new)
-        plan.site.install(new)
+        plan.install()
     pretrained.record_conversion(sites)
     return model
 

@@ -4,12 +4,14 @@ from collections import defaultdict
 
 from torch import nn
 
-from . import pretrained
+from . import matching, pretrained
 from .example_run import Observations
 from .planning import Plan, lazy_tanhexps
-from .sites import Targets, class_of_function, is_target
+from .sites import Site, Targets, class_of_function, is_target, overrides_forward
 
 _NAMES_SHOWN = 8
+# Pretrained ResNets move by under 0.1% and distilgpt2 by 4%; SmolLM2, which gets clearly worse, by 21%.
+_TOLERATED_CHANGE = 0.05
 
 
 class Caveats:
@@ -60,6 +62,16 @@ class Caveats:
                     plan.site.path,
                 )
 
+    def add_for_subclasses(self, sites: list[Site], targets: Targets | None) -> None:
+        for site in sites:
+            kind = type(site.original)
+            if kind not in (targets or ()) and overrides_forward(kind):
+                self.add(
+                    f"replaced {{}}, and with it what {kind.__name__}.forward adds to its base class; "
+                    "exclude it, or name its class in targets",
+                    site.path,
+                )
+
     def add_for_functions(
         self, model: nn.Module, seen: Observations, targets: Targets | None, excluded: set[str]
     ) -> None:
@@ -68,6 +80,23 @@ class Caveats:
             name, kind = names[module], class_of_function(function)
             if name not in excluded and kind is not None and is_target(kind, targets):
                 self.add(f"cannot replace the calls to F.{function} in {{}}", name or type(model).__name__)
+
+    def add_for_match(self, model: nn.Module, plans: list[Plan], change: float | None) -> None:
+        if change is None:
+            for plan in plans:
+                if any(matching.is_rough(module, plan.site.original) for module in plan.modules):
+                    self.add(
+                        "could match {} only roughly, so the model may need fine-tuning; with "
+                        "example_inputs it measures how far the output tensors move",
+                        plan.site.path,
+                    )
+        elif change > _TOLERATED_CHANGE:
+            amount = f"by {change:.0%} of their norm" if change < 1 else "entirely"
+            self.add(
+                f"could match {{}} only roughly: its outputs for example_inputs change {amount}, so "
+                "fine-tune it before use",
+                type(model).__name__,
+            )
 
     def add_for_saving(self, plans: list[Plan]) -> None:
         holders = dict.fromkeys(module for plan in plans for module in reversed(plan.site.ancestors))

@@ -21,7 +21,7 @@ from .sites import Site, class_of_function, is_target
 
 @dataclass(eq=False)
 class Visit:
-    """One call of a module, told from its other calls by identity."""
+    """One call of a module. Each call has its own object."""
 
     module: nn.Module
     depth: int  # how many calling frames lay outside it
@@ -64,7 +64,7 @@ class _Recorder(TorchFunctionMode):
         self.seen.visits[module] += 1
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        # A pre-hook that raised ahead of `enter` still brings the run here.
+        # This is also called if an earlier pre-hook raised, and `enter` never ran.
         if self.within and self.within[-1].module is module:
             self.within.pop()
         self.channels.note_module(module, args, output)
@@ -96,7 +96,7 @@ class _Recorder(TorchFunctionMode):
 
 
 class _Probe(nn.Module):
-    """Takes a site for the run: a hook could not tell apart the sites that share a module."""
+    """Replaces a site's activation during the run. A hook could not tell apart sites that share a module."""
 
     def __init__(self, site: Site, recorder: _Recorder) -> None:
         super().__init__()

@@ -21,9 +21,7 @@ def match(module: nn.Module, old: Callable[..., Any]) -> str | None:
     ours = [part for part in module.modules() if isinstance(part, Activation)]
     if not ours:
         return None
-    if not isinstance(old, nn.Module) and (kind := class_of_function(name_of_function(old))) is not None:
-        keywords = getattr(old, "keywords", {})
-        old = kind(**keywords) if kind is nn.LeakyReLU else kind()
+    old = _as_module(old)
     values = _values_for(old)
     if values is None:
         return f"TanhExp has no shape like {name_of_function(old)}'s, so alpha and a are as given"
@@ -40,6 +38,19 @@ def match(module: nn.Module, old: Callable[..., Any]) -> str | None:
         if isinstance(old, nn.PReLU) and not (isinstance(part.a, Tensor) and _holds(part.a, slopes)):
             lost = "PReLU's slopes became one number; LazyLearnableTanhExp with example_inputs keeps them"
     return lost
+
+
+def is_rough(module: nn.Module, old: Callable[..., Any]) -> bool:
+    """Whether `module` was matched to a smooth curve, which it misses by over 0.1 in places."""
+    values = _values_for(_as_module(old))
+    is_ours = any(isinstance(part, Activation) for part in module.modules())
+    return is_ours and values is not None and values[0] != _RECTIFIER_ALPHA
+
+
+def _as_module(old: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(old, nn.Module) or (kind := class_of_function(name_of_function(old))) is None:
+        return old
+    return kind(**getattr(old, "keywords", {})) if kind is nn.LeakyReLU else kind()
 
 
 def _values_for(old: object) -> tuple[float, Tensor] | None:

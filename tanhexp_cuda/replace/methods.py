@@ -14,7 +14,8 @@ _CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def code_of(method: object) -> CodeType | None:
-    """The code under any decorators."""
+    """The code under any decorators, and a property's getter."""
+    method = method.fget if isinstance(method, property) else method
     return getattr(inspect.unwrap(method), "__code__", None) if isinstance(method, FunctionType) else None
 
 

@@ -1,9 +1,11 @@
 """Running a model, and then undoing whatever that did to it."""
 
+import copy
 import random
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,12 +39,32 @@ def check_example(inputs: object) -> None:
         )
 
 
-def call_on_copies(model: nn.Module, inputs: ExampleInputs) -> None:
+def call_on_copies(model: nn.Module, inputs: ExampleInputs) -> Any:
     """Copies, because a model may write to its inputs."""
+    # An input that refers to a part of the model goes on referring to it.
+    copy_of = partial(_copy_of, kept={id(part): part for part in (*model.modules(), *model.parameters())})
     if isinstance(inputs, Mapping):
-        model(**tree_map_only(Tensor, torch.clone, dict(inputs)))
-    else:
-        model(*tree_map_only(Tensor, torch.clone, inputs if isinstance(inputs, tuple) else (inputs,)))
+        return model(**tree_map_only(object, copy_of, dict(inputs)))
+    return model(*tree_map_only(object, copy_of, inputs if isinstance(inputs, tuple) else (inputs,)))
+
+
+def _copy_of(value: object, kept: dict[int, Any]) -> object:
+    if isinstance(value, Tensor):
+        return value.clone()
+    # An object such as a key-value cache or a batch of graphs. One that holds a lock or a file has no copy.
+    if hasattr(value, "__dict__") and not callable(value):
+        with suppress(TypeError), _CloneInDeepcopy():
+            return copy.deepcopy(value, dict(kept))
+    return value
+
+
+class _CloneInDeepcopy(TorchFunctionMode):
+    """`deepcopy` refuses a tensor that has a `grad_fn`."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return args[0].clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
 @contextmanager

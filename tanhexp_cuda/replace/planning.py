@@ -12,6 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from ..modules import LazyLearnableTanhExp
 from ..per_call import Caller, PerCall
 from .example_run import SiteCall, Visit
+from .hooks import inherit_hooks
 from .methods import methods_naming
 from .neighbours import Neighbours
 from .no_trace import no_trace
@@ -30,7 +31,13 @@ class Plan:
     callers: list[list[Caller]] = field(default_factory=list)
     guessed_axis: bool = False
 
-    def assemble(self) -> nn.Module:
+    def install(self) -> None:
+        new = self._assemble()
+        if isinstance(self.site.original, nn.Module):
+            inherit_hooks(self.site.original, new)
+        self.site.install(new)
+
+    def _assemble(self) -> nn.Module:
         if self.block is None or len(self.modules) == 1:
             return self.modules[0]
         methods = {code.co_name for code in methods_naming(type(self.block), self.site.attribute)}

@@ -7,6 +7,8 @@ import copy
 import gc
 import sys
 import warnings
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,10 +38,16 @@ def from_pretrained(model_class: Any, name_or_path: Any, **options: Any) -> Any:
         raise TypeError(f"model_class must be a model class or an auto class, got {model_class!r}")
     is_auto = transformers.PreTrainedModel not in model_class.__mro__
     reader = transformers.AutoConfig if is_auto else model_class.config_class
-    config = options.get("config") or reader.from_pretrained(
-        name_or_path, **{key: options[key] for key in _HUB_OPTIONS if key in options}
-    )
-    if not getattr(config, "tanhexp_cuda", None):
+    read = partial(reader.from_pretrained, **{key: options[key] for key in _HUB_OPTIONS if key in options})
+    config = options.get("config") or name_or_path
+    if not isinstance(config, transformers.PreTrainedConfig):
+        config = read(config)
+    descriptions = getattr(config, "tanhexp_cuda", None)
+    if not descriptions and options.get("config") and name_or_path is not None:
+        # The caller's config may be that of the model before it was converted. The folder need not have one.
+        with suppress(OSError, ValueError):
+            descriptions = getattr(read(name_or_path), "tanhexp_cuda", None)
+    if not descriptions:
         return model_class.from_pretrained(name_or_path, **options)
     if is_auto:
         with torch.device("meta"):
@@ -48,15 +56,31 @@ def from_pretrained(model_class: Any, name_or_path: Any, **options: Any) -> Any:
 
     def build_converted(_: type, *args: Any, **kwargs: Any) -> nn.Module:
         model = model_class(*args, **kwargs)
-        _restore(model, config.tanhexp_cuda)
+        _restore(model, descriptions)
         return model
 
     # The library builds the model through this subclass, and so loads our values as it does any weights.
     members = {"__new__": build_converted, "__module__": model_class.__module__}
     loader: Any = type(model_class.__name__, (model_class,), members)
-    fusions = options.pop("fusion_config", None) or config.fusion_config or {}
+    fusions = options.pop("fusion_config", None) or getattr(config, "fusion_config", None) or {}
     fusions = {name: value for name, value in fusions.items() if name != _MARKER}
-    return loader.from_pretrained(name_or_path, fusion_config=fusions, **options)
+    wants_info = options.pop("output_loading_info", False)
+    model, info = loader.from_pretrained(
+        name_or_path, fusion_config=fusions, output_loading_info=True, **options
+    )
+    _check_values_were_loaded(model, {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
+    return (model, info) if wants_info else model
+
+
+def _check_values_were_loaded(model: nn.Module, not_loaded: set[str]) -> None:
+    """The library would leave them as uninitialised memory."""
+    for path, module in model.named_modules():
+        for name in module.learn if isinstance(module, LearnableTanhExp) else ():
+            if f"{path}.{name}" in not_loaded:
+                raise ValueError(
+                    f"the config says that tanhexp_cuda converted this model, but the weights lack "
+                    f"{path}.{name}; a model built from a converted one's config must be converted too"
+                )
 
 
 def is_transformers_model(value: object) -> bool:
@@ -83,7 +107,7 @@ def record_conversion(sites: list[Site]) -> None:
         for name, value in vars(module).items():
             if isinstance(value, library.PreTrainedConfig):
                 vars(module)[name] = copies.get(id(value), value)
-    # A model shares its config with its base model, and describes more of it.
+    # A model and its base model share one config. The outer one has all the sites, so it is recorded.
     outermost = {id(m.config): m for m in sorted(changed, key=lambda m: len(list(m.modules())))}
     for model in outermost.values():
         _track(model, [*getattr(model.config, "tanhexp_cuda", ()), *changed[model]])

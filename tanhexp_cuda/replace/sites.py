@@ -69,6 +69,13 @@ def is_target(kind: type, targets: Targets | None) -> bool:
     )
 
 
+def overrides_forward(kind: type) -> bool:
+    """Whether a subclass of one of torch's activations computes something of its own. timm's do not."""
+    source = getattr(getattr(kind, "forward", None), "__module__", None) or ""
+    is_known = source.startswith(("torch.nn.", "timm.layers."))
+    return issubclass(kind, _TORCH_TARGETS) and not is_known
+
+
 def name_of_function(function: Callable[..., Any]) -> str:
     """Also of a `partial`, and of a module."""
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
