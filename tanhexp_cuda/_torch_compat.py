@@ -8,6 +8,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import CodeType
 from typing import Any, NoReturn
 
 import torch
@@ -42,6 +43,16 @@ are_func_transforms_active: Callable[[], bool] = _private("torch._C:_are_functor
 _current_graph_task_id = _private("torch._C:_current_graph_task_id")
 _has_any_global_hook = _private("torch.nn.modules.module:_has_any_global_hook")
 
+_EVAL_FRAME = "torch._C._dynamo.eval_frame"
+_set_code_exec_strategy = _private(f"{_EVAL_FRAME}:set_code_exec_strategy")
+_FrameExecStrategy = _private(f"{_EVAL_FRAME}:_FrameExecStrategy")
+_SKIP_FRAME = _private(f"{_EVAL_FRAME}:_FrameAction.SKIP")
+_DEFAULT_FRAME = _private(f"{_EVAL_FRAME}:_FrameAction.DEFAULT")
+
+# The full names by which `fuse` knows these norms. If one changed, that norm would only run unfused.
+BATCH_NORM_FORWARD = "torch.nn.modules.batchnorm._BatchNorm.forward"
+INSTANCE_NORM_FORWARD = "torch.nn.modules.instancenorm._InstanceNorm.forward"
+
 _require_attributes(Tensor, "_base", "_version")
 _require_attributes(forward_ad, "_current_level")
 _require_attributes(
@@ -49,7 +60,7 @@ _require_attributes(
     *("_modules", "_buffers", "_parameters", "_apply"),
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
     *("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"),
-    "_is_full_backward_hook",
+    *("_is_full_backward_hook", "_compiled_call_impl"),
 )
 _require_attributes(nn.BatchNorm1d, "_check_input_dim")
 
@@ -74,6 +85,25 @@ def call_with_side_effects(function: Callable[..., None], *arguments: object) ->
         torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
     else:
         function(*arguments)
+
+
+def constant_under_compile(function: Callable[..., str]) -> Callable[..., str]:
+    """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def compile_only_inlined(code: CodeType) -> None:
+    """torch.compile still traces into `code`, and compiles what it calls, but never starts a graph at it.
+
+    This only saves compilations, so it does nothing where torch lacks the names.
+    """
+    if not any(path.startswith(_EVAL_FRAME) for path in MISSING):
+        _set_code_exec_strategy(code, _FrameExecStrategy(_SKIP_FRAME, _DEFAULT_FRAME))
+
+
+def was_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
 
 
 def is_in_backward() -> bool:

@@ -74,6 +74,13 @@ def test_matches_the_norm_in_values_and_strides(device, twins_of, name, layout):
 
 
 @pytest.mark.parametrize("name", NORMS)
+def test_without_kernels_the_norm_runs_on_its_own(device, twins_of, name, without_kernels):
+    twins, x = twins_of(NORMS[name](4)), sample(device)
+    assert twins.fused_with(x) == twins.fused_with(x, x.sin()) == []
+    assert torch.equal(twins.fused(x), twins.plain(x))
+
+
+@pytest.mark.parametrize("name", NORMS)
 def test_compiles_to_the_fused_op(device, twins_of, name, compiled_as_large):
     torch.compiler.reset()
     twins, x = twins_of(NORMS[name](4)), sample(device)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,7 @@ def resolve_name(path):
 
 hidden, pkgutil.resolve_name = [], resolve_name
 import tanhexp_cuda
+tanhexp_cuda.fuse(torch.nn.Sequential(tanhexp_cuda.TanhExp()))
 print(json.dumps([hidden, tanhexp_cuda._torch_compat.MISSING]))
 """
 
@@ -79,6 +81,13 @@ def test_no_private_name_that_is_looked_up_late_is_missing():
     assert callable(torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer)
     jagged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
     assert _torch_compat.with_values(jagged, jagged.values()).shape == jagged.shape
+
+
+def test_names_that_are_only_compared_or_set_are_torchs():
+    for norm, name in ((nn.BatchNorm2d, "BATCH_NORM_FORWARD"), (nn.InstanceNorm2d, "INSTANCE_NORM_FORWARD")):
+        assert pkgutil.resolve_name(getattr(_torch_compat, name)) is norm.forward
+    ours = _torch_compat.constant_under_compile(lambda: "")
+    assert vars(ours).items() <= vars(torch.compiler.assume_constant_result(lambda: "")).items()
 
 
 def test_missing_names_are_listed_and_do_not_break_import():

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from .._torch_compat import compile_only_inlined
 from . import chain, layers, norms, observing, results
-from ._private import compile_only_inlined
 from .chain import Chain
 from .layers import forward_name
 from .methods import rewritten

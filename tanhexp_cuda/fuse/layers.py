@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from .._channels import any_per_channel
 from .._native import loader
-from .._torch_compat import has_hooks
+from .._torch_compat import constant_under_compile, has_hooks, was_compiled_in_place
 from ..functional import tanhexp
-from ._private import constant_under_compile, was_compiled_in_place
 
 EXCLUDED = "_excluded_from_fuse"  # An attribute of instances, so pickles hold this name.
 

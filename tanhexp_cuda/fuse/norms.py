@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._torch_compat import check_input_rank
+from .._torch_compat import BATCH_NORM_FORWARD, INSTANCE_NORM_FORWARD, check_input_rank
 from ..functional import batch_norm_tanhexp, group_norm_tanhexp
-from ._private import BATCH_NORM_FORWARD, INSTANCE_NORM_FORWARD
 
 # Earlier, GroupNorm on CUDA may give a contiguous output for channels_last input.
 _CUDA_GROUP_NORM_KEEPS_LAYOUT = torch.__version__ >= "2.16"
