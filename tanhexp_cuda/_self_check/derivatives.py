@@ -2,6 +2,7 @@
 
 An error is given as a share of its bound. A parameter's gradient is bounded by the sum of its terms'
 magnitudes. A full-size result is bounded by its rounding, and by the arithmetic on inputs of order 1.
+First derivatives of 16-bit input may also carry the absolute error of s.
 """
 
 import itertools
@@ -17,14 +18,14 @@ from .calls import Finding, Layout, Tensors
 _EPS = 1e-5
 # By the bytes in an element. For float64 the limit is the oracle's own error near saturation.
 _ARITHMETIC_ERROR = {2: 1e-4, 4: 1e-5, 8: 1e-11}
+_HALF_S_ERROR = 1e-4  # absolute, in the first derivative of tanh for 16-bit input
+_SATURATED = 9  # from about here on, tanh is exactly 1 in float32 and s has no error
 _MOMENTS_GAIN = 4  # a norm's moments have an error of their own, which shifts every term the same way
 _GROWTH = 4  # of the bounds with each further derivative, whose terms are that much larger
 _ROWS = {2: "second derivatives", 3: "third derivatives"}
 _RANGES = {"x": (-6, 3), "weight": (1, 2), "var": (2, 4), "alpha": (0.5, 1.5), "a": (-0.5, 0.5)}
-_OTHER_RANGE = (
-    -0.25,
-    1,
-)  # mostly positive, so that an error common to all terms does not cancel in their sum
+# Mostly positive, so that an error common to all terms does not cancel in their sum.
+_OTHER_RANGE = (-0.25, 1)
 
 
 def findings(device: torch.device) -> Iterator[Finding]:
@@ -58,6 +59,7 @@ def _compare(
 ) -> Iterator[Finding]:
     order = len(directions)
     exact, sizes = _exact(op, tensors, directions)
+    error_from_s = _error_from_s(op, tensors, directions) if order == 1 else {}
     gain = _MOMENTS_GAIN if calls.takes_moments(op) else 1
     for dtype, storage in itertools.product(calls.DTYPES, storages):
         wide = calls.arithmetic_type(dtype)
@@ -66,15 +68,18 @@ def _compare(
             {name: tensor.to(dtype if name in calls.FULL_SIZE else wide) for name, tensor in tensors.items()},
             [calls.stored(direction.to(dtype), layout, storage) for direction in directions],
         )
-        worst = torch.stack([((results[name] - exact[name]).abs() / sizes[name]).max() for name in exact])
-        for name, error in zip(exact, worst.nan_to_num(math.inf).tolist(), strict=True):
-            is_sum = exact[name].ndim == 1
+        shares = []
+        for name, value in exact.items():
             # The terms of a first-order sum are never rounded to the input's dtype.
-            rounding = 0 if is_sum and order == 1 else torch.finfo(dtype).eps
-            bound = (rounding + gain * _ARITHMETIC_ERROR[dtype.itemsize]) * _GROWTH ** (order - 1)
+            rounding = 0 if value.ndim == 1 and order == 1 else torch.finfo(dtype).eps
+            relative = (rounding + gain * _ARITHMETIC_ERROR[dtype.itemsize]) * _GROWTH ** (order - 1)
+            bound = relative * sizes[name] + (error_from_s.get(name, 0) if dtype.itemsize == 2 else 0)
+            shares.append(((results[name] - value).abs() / bound).max())
+        for name, share in zip(exact, torch.stack(shares).nan_to_num(math.inf).tolist(), strict=True):
+            is_sum = exact[name].ndim == 1
             row = _ROWS.get(order, "parameter gradients" if is_sum else "outputs, input gradients")
             what = "the output" if name == "output" else f"the gradient of {name}"
-            yield Finding(f"{row}, share of bound", dtype, f"{storage}, {what}", error / bound, 1)
+            yield Finding(f"{row}, share of bound", dtype, f"{storage}, {what}", share, 1)
 
 
 def _differentiate(
@@ -93,20 +98,38 @@ def _differentiate(
 
 def _exact(op: str, tensors: Tensors, directions: list[Tensor]) -> tuple[Tensors, Tensors]:
     """Each result, and the size that its error is relative to."""
-    # A parameter is spread to full size, so that autograd gives the terms of its gradient.
+    terms = _terms(op, tensors, directions, torch.tanh)
+    sizes = _summed({name: term.abs() for name, term in terms.items()}, tensors)
+    return _summed(terms, tensors), {name: s if s.ndim == 1 else 1 + s for name, s in sizes.items()}
+
+
+def _error_from_s(op: str, tensors: Tensors, directions: list[Tensor]) -> Tensors:
+    """How far the documented absolute error of s can move each first derivative."""
+
+    def only_the_error(argument: Tensor) -> Tensor:
+        """Its value is 0, and its derivative is the error."""
+        return (argument - argument.detach()) * (argument.abs() < _SATURATED) * _HALF_S_ERROR
+
+    terms = _terms(op, tensors, directions, only_the_error)
+    return _summed({name: term.abs() for name, term in terms.items()}, tensors)
+
+
+def _terms(op: str, tensors: Tensors, directions: list[Tensor], tanh: Callable[[Tensor], Tensor]) -> Tensors:
+    """The results with each parameter spread to full size, so that autograd gives its gradient's terms."""
     spread = {name: t if t.ndim > 1 else t[:, None].expand_as(tensors["x"]) for name, t in tensors.items()}
-    exact = _differentiate(lambda leaves: _typed(op, leaves), spread, directions)
-    sizes = {}
-    for name, terms in exact.items():
-        if name == "output" or name in calls.FULL_SIZE:
-            sizes[name] = 1 + terms.abs()
-        else:
-            length = len(tensors[name])
-            exact[name], sizes[name] = (t.sum_to_size(length, 1).flatten() for t in (terms, terms.abs()))
-    return exact, sizes
+    return _differentiate(lambda leaves: _typed(op, leaves, tanh), spread, directions)
 
 
-def _typed(op: str, tensors: Tensors) -> Tensor:
+def _summed(terms: Tensors, tensors: Tensors) -> Tensors:
+    return {
+        name: term
+        if name == "output" or name in calls.FULL_SIZE
+        else term.sum_to_size(len(tensors[name]), 1).flatten()
+        for name, term in terms.items()
+    }
+
+
+def _typed(op: str, tensors: Tensors, tanh: Callable[[Tensor], Tensor]) -> Tensor:
     """The op in elementary functions. It shares no code with the kernels or with the reference."""
     z = tensors["x"]
     if "mean" in tensors:
@@ -116,7 +139,7 @@ def _typed(op: str, tensors: Tensors) -> Tensor:
     elif "group norm" in op:
         z = _standardized(z.unflatten(1, (calls.groups(z), -1)), (2, 3)).flatten(1, 2)
     z = z * tensors.get("weight", 1) + tensors.get("bias", 0) + tensors.get("residual", 0)
-    return z * torch.tanh(torch.exp(tensors.get("alpha", 1) * z) + tensors.get("a", 0)) * tensors.get("up", 1)
+    return z * tanh(torch.exp(tensors.get("alpha", 1) * z) + tensors.get("a", 0)) * tensors.get("up", 1)
 
 
 def _standardized(x: Tensor, dims: tuple[int, ...]) -> Tensor:
