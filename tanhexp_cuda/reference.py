@@ -75,7 +75,7 @@ class Clamped(Careful):
         # The cap is where tanh has saturated, which keeps derivatives of every order finite.
         lowest_a = -math.exp(_EXPONENT_BOUNDS[z.dtype][1]) / 2  # Below this, exp(cap) would overflow.
         if isinstance(a, Tensor):
-            exponent = _scaled(z, alpha).clamp(max=(_SATURATION - 2 * a.detach().clamp(lowest_a, 0)).log())
+            exponent = _scaled(z, alpha).clamp(max=(_SATURATION - 2 * a.detach().clamp(lowest_a, 0.0)).log())
         else:
             exponent = _scaled(z, alpha).clamp(max=math.log(_SATURATION - 2 * max(min(a, 0), lowest_a)))
         t = _shifted(exponent.exp(), a).tanh()

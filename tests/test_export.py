@@ -150,6 +150,15 @@ def test_onnx_holds_the_formula_and_one_clamp(options, nodes, tmp_path):
     torch.testing.assert_close(torch.from_numpy(y).double(), expected, rtol=1e-4, atol=1e-6)
 
 
+def test_onnx_of_learned_parameters(tmp_path):
+    file, x = tmp_path / "model.onnx", torch.tensor([-200, -3.45, -1, 0, 1, 3, 200.0]).expand(2, 7).T
+    model = tanhexp_cuda.LearnableTanhExp(2, alpha=0.5, a=-0.5).eval()
+    torch.onnx.export(model, (x.contiguous(),), file, input_names=["x"], verbose=False)
+    (y,) = onnxruntime.InferenceSession(file).run(None, {"x": x.contiguous().numpy()})
+    expected = oracle.capped(x.double(), alpha=0.5, a=-0.5)
+    torch.testing.assert_close(torch.from_numpy(y).double(), expected, rtol=1e-4, atol=1e-6)
+
+
 @pytest.mark.parametrize("a", [0.5, 0.0, -1000.0])
 def test_an_export_has_finite_derivatives(a, device):
     model = tanhexp_cuda.LearnableTanhExp(a=a, device=device)
