@@ -8,7 +8,7 @@ import copy
 import functools
 from collections.abc import Sequence
 
-import onnxruntime  # type: ignore[import-untyped,unused-ignore]
+import onnxruntime
 import torch
 import torchvision
 from torch import Tensor, nn

@@ -16,7 +16,7 @@ def speedups(rows: pd.DataFrame) -> pd.DataFrame:
     times = rows.pivot(index=keys, columns="contender", values="microseconds")
     peaks = rows.pivot(index=keys, columns="contender", values="peak_bytes").reindex(columns=PEERS)
     ours = rows[rows.contender == "ours"].set_index(keys).rename(columns={"compiled": "traced"})
-    ours = ours.join(times.reindex(columns=PEERS).div(times["ours"], axis=0))
+    ours = ours.join(times.reindex(columns=PEERS).div(times["ours"], axis=0).astype(float))
     return ours.assign(
         use=ours.reindex(columns=["use"]).use.astype(object).fillna("first"),  # a file may lack the column
         promoted=(ours.form == "per_channel") & ours.dtype.isin(["float16", "bfloat16"]),

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 
 import tanhexp_cuda
-from tanhexp_cuda.functional import group_norm_tanhexp
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FIXED = {"alpha": 0.75, "a": 0.125}
@@ -106,7 +105,7 @@ class Form:
         if "glu" in self.op:
             return tanhexp_cuda.tanhexp_glu(x, **arguments)
         if "group" in self.op:
-            return group_norm_tanhexp(x, groups_for(x), **arguments)
+            return tanhexp_cuda.group_norm_tanhexp(x, groups_for(x), **arguments)
         if "norm" in self.op:
             mean = arguments.pop("running_mean", None)
             variance = arguments.pop("running_var", None)

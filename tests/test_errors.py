@@ -6,8 +6,7 @@ import pytest
 import torch
 from comparison import assert_same_bits
 
-from tanhexp_cuda import batch_norm_tanhexp, tanhexp, tanhexp_glu
-from tanhexp_cuda.functional import group_norm_tanhexp
+from tanhexp_cuda import batch_norm_tanhexp, group_norm_tanhexp, tanhexp, tanhexp_glu
 
 SHAPE = (2, 3, 4)
 FLOATS = "float16.*float32"

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from comparison import dtype_name, threads
 from harness import assert_matches, with_gradients
 
-from tanhexp_cuda.functional import group_norm_tanhexp
+from tanhexp_cuda import group_norm_tanhexp
 
 SHAPES = [(3, 12), (2, 12, 1), (5, 12, 33), (1, 12, 70, 70), (3, 12, 7, 7), (300, 12, 2, 2), (2, 12, 3, 5, 4)]
 
