@@ -137,7 +137,8 @@ def version_of(tensor: Tensor) -> int:
 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     """The module's own table. `named_children()` skips a second attribute that holds the same child."""
-    return module._modules
+    table = module._modules
+    return table if isinstance(table, dict) else dict(table.items())  # TorchScript's cannot be iterated.
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:

@@ -24,7 +24,7 @@ class Parts(nn.Module):
         self.shortcut = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4))
         self.layers = nn.ModuleList([nn.BatchNorm1d(4), nn.Identity(), TanhExp(True)])
         self.idle, self.drop, self.relu_ = nn.Dropout(0.0), nn.Dropout(0.5), nn.ReLU(inplace=True)
-        self.flag, self.nothing = True, None
+        self.flag, self.nothing, self.tanhexp = True, None, TanhExp()
 
     @property
     def drift(self):
@@ -100,6 +100,7 @@ FUSABLE = {
     "self.__y = self.act(self.norm(h))\nreturn self._Block__y": [NORM],
     "self.drop.eval()\nreturn self.act(self.drop(self.norm(h)))": [NORM],
     "return tanhexp(self.norm(h))": [NORM],
+    "return self.tanhexp(self.norm(h))": [NORM],
     "y = self.norm(h)\nreturn tanhexp(y, 0.5, a=0.1)": [NORM],
     "r = x * 1\nr += self.act(self.norm(h) + r)\nreturn r": [RESIDUAL],
     "r = x * 1\nself.other(r)\nalias = r\ny = self.act(self.norm(h) + r)\nalias *= 2\nreturn y": [RESIDUAL],
@@ -155,6 +156,11 @@ AWKWARD = [
     "y = self.fixed(h)\nh.data.mul_(2)\nreturn (y * x).detach() * x",
     "return (self.fixed(h) * self.relu_(h)).detach() * x",
     "y = self.other(h)\nwith torch.no_grad():\n y = self.act_(y) * x.sin()\nreturn y * h",
+    # A value is used in another grad mode than it was made in.
+    "y = self.other(h)\nwith torch.no_grad():\n y += self.norm(h)\nreturn y",
+    "with torch.inference_mode():\n r = self.other(x)\nreturn self.act(self.norm(h) + r)",
+    # Unfused, backward needs nothing of the norm.
+    "self.norm.requires_grad_(False)\ny = h.detach() * 2\ny += self.act(self.norm(y))\nreturn y",
     # The fused op would mean something else.
     "return self.act(self.drop(self.norm(h)))",
     "return self.act(self.norm(h) + h + h)",

@@ -91,6 +91,53 @@ def test_ways_to_write_a_class(device, x, name):
     assert Twins(defined(CLASSES[name])["Block"](), device).fused_with(x) == [NORM] * 3
 
 
+@pytest.mark.parametrize("bases", ["ABC, Parts", "Generic[AnyStr], Parts", "Slots, Parts", "Parts, Slots"])
+def test_any_first_base(device, x, bases):
+    source = f"""
+from abc import ABC
+from typing import AnyStr, Generic
+class Slots:
+    __slots__ = ("size",)
+class Base({bases}):
+    def forward(self, x):
+        return self.act(self.norm(x))
+class Block(Base):
+    def forward(self, x):
+        return self.act(self.norm2(super().forward(x)))
+"""
+    twins = Twins(defined(source)["Block"](), device)
+    assert twins.fused_with(x) == [NORM] * 2
+    assert fused_with(unfuse(twins.fused), x) == []
+
+
+def test_a_wrapper_that_passes_attributes_on(device, x):
+    class Wrapper(nn.Sequential):
+        def __setattr__(self, name, value):
+            setattr(self[0], name, value)
+
+    model = Wrapper(nn.BatchNorm1d(4), TanhExp()).to(x)
+    assert fused_with(fuse(model), x) == [NORM]
+    assert type(unfuse(model)) is Wrapper and type(model[0]) is nn.BatchNorm1d
+
+
+def test_a_copy_keeps_a_class_that_came_after_fuse(device, x):
+    class Negated:
+        def forward(self, x):
+            return -super().forward(x)
+
+    twins = Twins(Block(), device)
+    for model in (twins.plain, twins.fused):
+        model.__class__ = type("Block", (Negated, type(model)), {})
+    twins.fused = copy.deepcopy(twins.fused)
+    assert twins.fused_with(x) == [RESIDUAL]
+
+
+def test_a_debugger_finds_tensors(device, x):
+    model = Twins(block("y = self.norm(h)\nbreakpoint()\nreturn y"), device).fused
+    with mock.patch("sys.breakpointhook", lambda: dict(inspect.currentframe().f_back.f_locals)["y"].sum()):
+        model(x)
+
+
 def test_the_signature_and_source_are_the_users():
     model = fuse(Block())
     assert inspect.signature(model.forward) == inspect.signature(Block().forward)

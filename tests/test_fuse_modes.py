@@ -1,12 +1,13 @@
 """A fused model under the compiler, checkpointing and PyTorch's other features."""
 
 import copy
+import operator
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-from forwards import FUSABLE, RESIDUAL, Block, block
+from forwards import FUSABLE, NORM, RESIDUAL, Block, block
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
@@ -14,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import BasicBlock
 from twins import Twins, fused_op_calls, fused_with, step
 
-from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, replace_activations
+from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, fuse, replace_activations, unfuse
 
 
 @pytest.fixture
@@ -123,6 +124,11 @@ def test_a_layer_that_was_compiled_on_its_own_is_called(device, x):
     assert twins.fused_with(x) == [] and compiled
 
 
+def ensemble(model, x):
+    weights = {"conv.weight": torch.stack([model.conv.weight, -model.conv.weight])}
+    return torch.func.vmap(lambda weights: torch.func.functional_call(model, weights, x))(weights)
+
+
 def forward_mode(model, x):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent
@@ -134,6 +140,7 @@ def forward_mode(model, x):
         pytest.param(forward_mode, id="forward mode"),
         pytest.param(lambda model, x: torch.func.grad(lambda x: model(x).sum())(x), id="grad"),
         pytest.param(lambda model, x: torch.func.vmap(model)(torch.stack([x, -x])), id="vmap"),
+        pytest.param(ensemble, id="ensemble"),
         pytest.param(lambda model, x: copy.deepcopy(model).to("meta")(x.to("meta")).shape, id="meta"),
     ],
 )
@@ -164,6 +171,11 @@ def test_tracers_record_the_unfused_model(device, x, trace):
 def test_torchscript(device, x):
     twins = Twins(Block().eval(), device)
     assert_close(torch.jit.trace(twins.fused, x)(-x), twins.plain(-x))
+    for model in (twins.plain, twins.fused):
+        model.conv = torch.jit.trace(model.conv, x)
+    fuse(twins.fused)
+    for _ in range(2):
+        assert twins.fused_with(x) == [RESIDUAL]
 
 
 def test_a_graph_module_is_fused_and_can_be_edited(device, x):
@@ -171,6 +183,11 @@ def test_a_graph_module_is_fused_and_can_be_edited(device, x):
     model.act = nn.ReLU()
     twins = Twins(replace_activations(torch.fx.symbolic_trace(model)), device)
     assert twins.fused_with(x) == [RESIDUAL]
-    twins.fused = copy.deepcopy(twins.fused)
-    twins.fused.recompile()
-    twins.check(x)
+    for model in (twins.plain, twins.fused):
+        (add,) = model.graph.find_nodes(op="call_function", target=operator.add)
+        add.replace_all_uses_with(add.args[0])
+        model.graph.erase_node(add)
+        model.recompile()
+    assert twins.fused_with(x) == [NORM]
+    for change in (copy.deepcopy, unfuse):
+        assert_close(change(twins.fused)(x), twins.plain(x))

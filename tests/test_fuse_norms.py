@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import timm
 import torch
-from forwards import NORM, RESIDUAL
+from forwards import NORM, RESIDUAL, block
 from timm.layers import norm_act
 from torch import nn
 from torch.testing import assert_close
@@ -124,6 +124,16 @@ def test_timms_norms(device, name):
     assert twins.fused_with(x) == []
     norm.act = norm.drop = nn.Identity()
     assert Twins(Residual(norm), device).fused_with(x, x.sin()) == [RESIDUAL]
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_under_autocast_an_output_keeps_its_gradient_wherever_it_is_first_read(device, mode):
+    plain = block(f"y = self.act(self.norm(h[..., None]))\nwith torch.{mode}():\n y.max()\nreturn y")
+    plain.norm = FrozenBatchNorm2d(4)
+    fused, x = fuse(copy.deepcopy(plain.to(device))), torch.randn(3, 4, 5, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        actual, expected = (step(model, x)["gradients"][0] for model in (fused, plain))
+    assert (actual - expected).norm() <= 4 * torch.finfo(torch.bfloat16).eps * expected.norm()
 
 
 def test_what_a_frozen_norm_never_saved_may_still_be_overwritten(device):

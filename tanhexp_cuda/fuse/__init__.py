@@ -48,7 +48,8 @@ def fuse(model: Model, *, exclude: str | Iterable[str] = ()) -> Model:
     for module in _holders_of_chains(model, False):
         # Removing a parametrization expects the class that it gave the module.
         if not (module in left_out or hasattr(type(module), "_unfused_class") or is_parametrized(module)):
-            module.__class__ = fused_class(type(module))  # type: ignore[arg-type]
+            # A wrapper's own __setattr__ may pass the class on to the module that it wraps.
+            object.__setattr__(module, "__class__", fused_class(type(module)))  # type: ignore[arg-type]
     return model
 
 
@@ -80,7 +81,7 @@ def _restore_class(module: nn.Module) -> None:
     if (original := unfused_class(type(module))) is not type(module):
         if not has_own_forward(module):
             vars(module).pop("forward", None)
-        module.__class__ = original
+        object.__setattr__(module, "__class__", original)
 
 
 def _is_link(kind: type) -> bool:

@@ -13,21 +13,14 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from .._torch_compat import is_exporting
+from .._torch_compat import are_func_transforms_active, is_exporting
 from ..functional import tanhexp
 from ..modules import Activation
 from . import layers
 from .layers import Coefficients, is_plain, match, same_layout, suits_kernels
 from .norms import Norm, is_dense, norm_named
 from .observing import note
-from .results import (
-    Result,
-    WaitingActivation,
-    WaitingConvolution,
-    WaitingNorm,
-    is_in_autocast_dtype,
-    is_private,
-)
+from .results import Result, WaitingActivation, WaitingCast, WaitingConvolution, WaitingNorm, is_private
 
 # Here PyTorch adds a convolution's bias in a pass of its own. On the CPU the convolution does it.
 _SEPARATE_BIAS_DEVICES = {"cuda"}
@@ -38,7 +31,9 @@ class Chain:
 
     def __init__(self) -> None:
         self.waiting: Any = None
-        self.is_tracing = is_exporting() or (not is_compiling() and torch.jit.is_tracing())
+        is_tracing = is_exporting() or (not is_compiling() and torch.jit.is_tracing())
+        # Under vmap a tensor does not tell its layout, or whether it needs a gradient.
+        self.fuses = not (is_tracing or are_func_transforms_active())
 
     def settle(self) -> None:
         """Run the layer that is waiting."""
@@ -64,7 +59,7 @@ class Chain:
     def call(self, layer: Any, value: Any) -> Any:
         """`layer(value)`."""
         is_module = isinstance(layer, nn.Module)
-        if self.is_tracing or not is_module or layers.is_customised(layer):
+        if not self.fuses or not is_module or layers.is_customised(layer):
             if isinstance(layer, Activation):
                 note(layer, reason="it has hooks, or is excluded")
             return layer(self.real(value))
@@ -84,15 +79,17 @@ class Chain:
 
     def call_tanhexp(self, function: Any, value: Any, /, *args: Any, **options: Any) -> Any:
         """`function(value, ...)`, where the source calls it `tanhexp`."""
+        if not (function is tanhexp or args or options):  # a module, as in self.tanhexp(x)
+            return self.call(function, value)
         is_simple = len(args) <= 2 and all(name in ("alpha", "a", "dim") for name in options)
-        if function is tanhexp and is_simple and not self.is_tracing:
+        if function is tanhexp and is_simple and self.fuses:
             return self._activate(Coefficients(*args, **options), None, value)
         return function(self.real(value), *args, **options)
 
     def normalise(self, kind: Norm, norm: nn.Module, value: Any) -> Result | None:
         """Let a norm wait, if its input suits the fused op."""
         was_private, x = is_private(value), self.real(value)
-        if not self.is_tracing and suits_kernels(x) and is_dense(x):
+        if self.fuses and suits_kernels(x) and is_dense(x):
             prepared = kind.prepare(norm, x)
             self.waiting = None if prepared is None else WaitingNorm(kind, norm, prepared, was_private)
         return self.waiting
@@ -128,10 +125,9 @@ class Chain:
         return self.multiply(left, right)
 
     def _call_pure(self, layer: Any, value: Any) -> Any:
-        stays_narrow = (
-            is_private(value) and value.wider_dtype is not None and is_in_autocast_dtype(value.tensor)
-        )
-        x = value.tensor if stays_narrow else self.read(value)
+        if value is self.waiting and isinstance(value, WaitingCast):
+            self.waiting = None  # No mode can have changed while it waited, so autocast is still on.
+        x = self.read(value)
         if not is_plain(x):
             return layer(self.real(x))
         if (
@@ -147,8 +143,10 @@ class Chain:
         if value is self.waiting and isinstance(value, (WaitingNorm, WaitingConvolution)):
             if coefficients.fit(value.x, 1):
                 self.waiting = None
-                value.run_with(coefficients, module)
-                return value
+                result = value.run_with(coefficients, module)
+                if isinstance(result, WaitingCast):
+                    self.waiting = result
+                return result
             value.reason = "its parameters lie along another dimension than the channels"
         was_private, x = is_private(value), self.read(value)
         call = note(module, reason=value.reason if isinstance(value, Result) else None)

@@ -6,9 +6,9 @@ from abc import ABCMeta
 from collections.abc import Iterator
 from functools import cache, cached_property, update_wrapper
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, Generic
 
-from torch import nn
+from torch import fx, nn
 
 from .._torch_compat import compile_only_inlined
 from . import chain, layers, norms, observing, results
@@ -44,8 +44,10 @@ def fused_class(kind: Any) -> Any:
     # Each class's rewritten methods go just before it, so that super() reaches those of its base.
     bases: list[type] = []
     for owner in filter(namespaces.__contains__, kind.__mro__):
-        bases += [type(owner.__name__, (), {**_names(owner), **namespaces[owner]}), owner]
+        bases += [_mixin(owner, namespaces[owner]), owner]
     namespace = {**_names(kind), "_unfused_class": kind, "__reduce_ex__": _reduce}
+    if issubclass(kind, fx.GraphModule):
+        namespace["recompile"] = _recompile
     fused: Any = type(kind.__name__, tuple(bases), namespace)
     fused._fused_class = fused  # A later subclass, such as FSDP2's, inherits these two.
     if in_chain is not None:
@@ -78,6 +80,15 @@ def _methods(kind: type) -> Iterator[tuple[type, str, CodeType]]:
 def _names(kind: type) -> dict[str, Any]:
     """torch.fx, transformers and much initialisation code know a class by these."""
     return {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+
+
+def _mixin(owner: Any, methods: dict[str, Any]) -> type:
+    """`__class__` can be assigned only if both classes add their `__dict__` to one base, such as ABC."""
+    root = owner
+    while root.__dictoffset__:
+        root = root.__base__
+    generic = {"__orig_bases__": getattr(owner, "__orig_bases__", ())} if root is Generic else {}
+    return type(owner.__name__, (root,), {**_names(owner), **generic, **methods})
 
 
 def _until_patched(owner: type, name: str, function: Any) -> Any:
@@ -122,11 +133,20 @@ def _norm_and_activation(norm: Norm, original: Any) -> tuple[Any, Any]:
     return forward, in_chain
 
 
+def _recompile(module: Any) -> Any:
+    """A GraphModule writes its new `forward` to its exact class, which has to be its own."""
+    module.__class__ = kind = module._unfused_class
+    code = module.recompile()
+    module.__class__ = fused_class.__wrapped__(kind)
+    return code
+
+
 def _reduce(module: Any, protocol: Any) -> Any:
     from . import restore_fused
 
     original = module._unfused_class
-    if original.__reduce_ex__ is not object.__reduce_ex__ or original.__reduce__ is not object.__reduce__:
+    is_usual = original.__reduce_ex__ is object.__reduce_ex__ and original.__reduce__ is object.__reduce__
+    if not is_usual or type(module) is not module._fused_class:
         return original.__reduce_ex__(module, protocol)
     return restore_fused, (original,), module.__getstate__()
 

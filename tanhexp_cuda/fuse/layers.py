@@ -69,12 +69,14 @@ def is_customised(module: nn.Module) -> bool:
 
 def has_own_forward(module: nn.Module) -> bool:
     # accelerate leaves the class's method on the instance when it removes its hooks.
-    return module.forward != type(module).forward.__get__(module)
+    method: Any = module.forward
+    is_bound = getattr(method, "__self__", None) is module
+    return not is_bound or getattr(method, "__func__", None) is not type(module).forward
 
 
 def forward_name(kind: type) -> str:
     """Names know other libraries' layers without an import, and a subclass by the `forward` it inherits."""
-    return _full_name(kind.forward)  # type: ignore[attr-defined]
+    return _full_name(getattr(kind, "forward", None))  # The class of a TorchScript module has none.
 
 
 @constant_under_compile  # torch 2.11 cannot trace `__qualname__`.

@@ -42,8 +42,13 @@ def rewritten(function: Any, properties: frozenset[str], *, continues: bool = Fa
 def _reads_the_frame(node: ast.AST) -> bool:
     """Such code would find a `Result` in a variable."""
     if isinstance(node, ast.Name):
-        return node.id in ("currentframe", "dir", "eval", "exec", "locals", "vars")
-    return isinstance(node, ast.Attribute) and node.attr in ("_getframe", "currentframe", "f_locals")
+        return node.id in ("breakpoint", "currentframe", "dir", "eval", "exec", "locals", "set_trace", "vars")
+    return isinstance(node, ast.Attribute) and node.attr in (
+        "_getframe",
+        "currentframe",
+        "f_locals",
+        "set_trace",
+    )
 
 
 def _with_inner_rewritten(wrapper: Any, properties: frozenset[str]) -> FunctionType | None:

@@ -30,45 +30,56 @@ class Result:
 
     is_private = True
     reason: str | None = None  # why an activation of it would run alone
-    wider_dtype: torch.dtype | None = None  # what it has unfused, if that is wider than autocast's
 
     def __init__(self, tensor: Any = None) -> None:
-        self.tensor = tensor
+        self.tensor, self.grad_enabled = tensor, torch.is_grad_enabled()
 
     def read(self) -> Any:
-        if self.wider_dtype is not None:
-            self.tensor, self.wider_dtype = self.tensor.to(self.wider_dtype), None
         self.is_private = False
         return self.tensor
 
 
 def is_private(value: Any) -> bool:
-    return isinstance(value, Result) and value.is_private
+    """Whether `value` may be overwritten, or replaced by an equal tensor.
+
+    Not in another grad mode than it was made in: under `no_grad`, `y += z` keeps the graph of `y`.
+    """
+    return isinstance(value, Result) and value.is_private and value.grad_enabled == torch.is_grad_enabled()
 
 
-def is_in_autocast_dtype(x: Tensor) -> bool:
-    return torch.is_autocast_enabled(x.device.type) and x.dtype == torch.get_autocast_dtype(x.device.type)
+class WaitingCast(Result):
+    """An output in autocast's dtype, which is wider unfused. A convolution would only narrow it again."""
+
+    def __init__(self, tensor: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(tensor)
+        self.dtype = dtype
+
+    def run_alone(self) -> None:
+        self.tensor = self.tensor.to(self.dtype)
 
 
 class WaitingConvolution(Result):
     def __init__(self, conv: Any, x: Any) -> None:
+        super().__init__()
         self.conv, self.x = conv, x
 
     def run_alone(self) -> None:
         self.tensor, self.x = self.conv(self.x), None
 
-    def run_with(self, coefficients: Coefficients, activation: nn.Module | None) -> None:
+    def run_with(self, coefficients: Coefficients, activation: nn.Module | None) -> Result:
         conv = self.conv
         note(activation, ("bias",), conv)
         options = conv.stride, conv.padding, conv.dilation, conv.groups
         y = CONVOLUTIONS[type(conv)](self.x, conv.weight, None, *options)
-        self.tensor, self.x = coefficients._replace(dim=1).apply(y, conv.bias), None
+        self.x = None
+        return Result(coefficients._replace(dim=1).apply(y, conv.bias))
 
 
 class WaitingActivation(Result):
     versions: list[int] | None = None
 
     def __init__(self, coefficients: Coefficients, x: Any, call: Call | None) -> None:
+        super().__init__()
         self.coefficients, self.x, self.call = coefficients, x, call
 
     def run_alone(self) -> None:
@@ -107,6 +118,7 @@ class WaitingNorm(Result):
     residual_is_private = adds_in_place = False
 
     def __init__(self, kind: Norm, norm: Any, x: Any, x_is_private: bool) -> None:
+        super().__init__()
         self.kind, self.norm, self.x, self.x_is_private = kind, norm, x, x_is_private
         self.dtype = kind.output_dtype(norm, x)
 
@@ -117,21 +129,24 @@ class WaitingNorm(Result):
         self.x = self.residual = None
         self.reason = self.reason or "the norm's output is also used elsewhere, or other code runs in between"
 
-    def run_with(self, coefficients: Coefficients, activation: nn.Module | None) -> None:
+    def run_with(self, coefficients: Coefficients, activation: nn.Module | None) -> Result:
         norm, x, residual, alpha, a = self.norm, self.x, self.residual, coefficients.alpha, coefficients.a
         note(activation, ("norm",) if residual is None else ("norm", "residual"), norm)
+        affine = norm.weight, norm.bias
         # Backward needs these, which unfused it did not. So the caller may yet change them in place.
-        exposes_x = not (self.kind.saves_input or self.x_is_private)
+        exposes_x = not (self.x_is_private or (self.kind.saves_input and _has_backward(x, *affine)))
         exposes_residual = not (residual is None or self.residual_is_private)
-        if (exposes_x or exposes_residual) and _has_backward(x, residual, alpha, a, norm.weight, norm.bias):
+        if (exposes_x or exposes_residual) and _has_backward(x, residual, alpha, a, *affine):
             residual = residual.clone() if exposes_residual and not _is_saved_for(x, residual) else residual
             x = x.clone() if exposes_x else x
-        if x.dtype != self.dtype and residual is None and is_in_autocast_dtype(x):
-            self.wider_dtype = self.dtype  # Most often a convolution comes next, and would narrow it again.
-        else:
-            x = cast(x, self.dtype)
-        self.tensor = self.kind.fused(norm, x, alpha=alpha, a=a, residual=residual)
         self.x = self.residual = None
+        if x.dtype != self.dtype and residual is None and _is_in_autocast_dtype(x):
+            return WaitingCast(self.kind.fused(norm, x, alpha=alpha, a=a), self.dtype)
+        return Result(self.kind.fused(norm, cast(x, self.dtype), alpha=alpha, a=a, residual=residual))
+
+
+def _is_in_autocast_dtype(x: Tensor) -> bool:
+    return torch.is_autocast_enabled(x.device.type) and x.dtype == torch.get_autocast_dtype(x.device.type)
 
 
 def _has_backward(*inputs: Any) -> bool:
