@@ -57,25 +57,26 @@ TANHEXP_INLINE Backpropagated<V> backpropagate(const V& x, const V& alpha, const
       sums[1] = sums[1] + weigh(xs);
     }
     return {product_or_limit<Math>(x, t), weigh(Math::fma(p, u * s, t))};
-  } else {
-    // u*s is multiplied in first, since a product of u and p, or of u and u, would overflow where s is 0.
-    const V t1 = u * s, pt1 = p * t1, b = V(0.5) - t * u;
-    const V half_h2 = Math::fma(pt1, b, t1), h2 = half_h2 + half_h2;
-    if constexpr (kOrder == 1) {
-      if constexpr (kLearns) {
-        sums[0] = Math::fma(weigh(h2), x, sums[0]);
-        sums[1] = sums[1] + weigh(s - (t + t) * pt1);
-      }
-      return {Math::fma(p, t1, t), alpha * weigh(h2)};
-    } else {
-      const V pt1_c = pt1 * ((V(2.0 / 3) - s) * u - t);
-      const V weighted_h3 = weigh(Math::fma(V(6), Math::fma(pt1_c, u, t1 * b), pt1));
-      if constexpr (kLearns) {
-        sums[0] = sums[0] + Math::fma(p, weighted_h3, weigh(h2));
-        sums[1] = Math::fma(alpha, weigh(Math::fma(V(6), pt1_c, V(4) * t * (pt1 - t1))), sums[1]);
-      }
-      return {alpha * h2, alpha * (alpha * weighted_h3)};
+  } else if constexpr (kOrder == 1) {
+    V twice_s = s + s;  // A GPU may have a cheaper way.
+    if constexpr (std::is_floating_point_v<V>) twice_s = Math::twice_sech2(u + a, t, s);
+    // From this order on u*s comes first, since u*p or u*u would overflow where s is 0.
+    const V twice_t1 = u * twice_s, twice_pt1 = p * twice_t1;
+    const V weighted_h2 = weigh(Math::fma(twice_pt1, V(0.5) - t * u, twice_t1));
+    if constexpr (kLearns) {
+      sums[0] = Math::fma(weighted_h2, x, sums[0]);
+      sums[1] = sums[1] + weigh(V(0.5) * twice_s - t * twice_pt1);
     }
+    return {Math::fma(V(0.5), twice_pt1, t), alpha * weighted_h2};
+  } else {
+    const V t1 = u * s, pt1 = p * t1, b = V(0.5) - t * u, pt1_c = pt1 * ((V(2.0 / 3) - s) * u - t);
+    const V half_h2 = Math::fma(pt1, b, t1), h2 = half_h2 + half_h2;
+    const V h3 = Math::fma(V(6), Math::fma(pt1_c, u, t1 * b), pt1);
+    if constexpr (kLearns) {
+      sums[0] = sums[0] + weigh(Math::fma(p, h3, h2));
+      sums[1] = Math::fma(alpha, weigh(Math::fma(V(6), pt1_c, V(4) * t * (pt1 - t1))), sums[1]);
+    }
+    return {alpha * h2, alpha * (alpha * weigh(h3))};
   }
 }
 

@@ -39,6 +39,8 @@ struct LibraryMath : ScalarMath<Real> {
     const Real root = 1 + std::fabs(t);
     s = e * (root * root);
   }
+
+  static TANHEXP_INLINE Real twice_sech2(Real, Real, Real s) { return s + s; }
 };
 
 // For float16 and bfloat16: the special-function unit's approximations. Its tanh is 1e-5 off, which a result
@@ -66,6 +68,12 @@ struct ApproximateMath : ScalarMath<float> {
     } else {
       s = fma(-t, t, 1);
     }
+  }
+
+  // Adding 1/2 to the exponent doubles the square, and is free: it joins the multiplication.
+  static TANHEXP_INLINE float twice_sech2(float z, float t, float) {
+    const float e = approximate_exp2(fma(std::fabs(z), -kLog2E, 0.5f)), root = fma(e, std::fabs(t), e);
+    return root * root;
   }
 };
 
