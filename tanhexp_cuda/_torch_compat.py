@@ -135,6 +135,9 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+CHILDREN_ATTRIBUTE = "_modules"  # For recognising it in a model's source.
+
+
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     """The module's own table. `named_children()` skips a second attribute that holds the same child."""
     table = module._modules

@@ -81,8 +81,9 @@ class Activation(TanhExpBase):
     dim: int = 1
     inplace: bool
 
-    def forward(self, x: Tensor) -> Tensor:
-        return tanhexp(x, self.alpha, self.a, dim=self.dim, inplace=self.inplace)
+    # The argument has nn.ReLU's name, for models that pass it by keyword.
+    def forward(self, input: Tensor) -> Tensor:
+        return tanhexp(input, self.alpha, self.a, dim=self.dim, inplace=self.inplace)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", inplace=True" if self.inplace else "")
@@ -210,17 +211,19 @@ class LazyLearnableTanhExp(LazyModuleMixin, LearnableTanhExp):
                 placement: dict[str, Any] = {"device": like.device, "dtype": like.dtype}
                 setattr(self, name, UninitializedParameter(**placement))
 
-    def initialize_parameters(self, x: Tensor) -> None:
-        if not -x.dim() <= self.dim < x.dim():
-            raise IndexError(f"dim is {self.dim}, expected a dimension of an input of shape {tuple(x.shape)}")
-        if not self.dim_was_given and not _has_channels_first(x):
+    def initialize_parameters(self, input: Tensor) -> None:
+        if not -input.dim() <= self.dim < input.dim():
+            raise IndexError(
+                f"dim is {self.dim}, expected a dimension of an input of shape {tuple(input.shape)}"
+            )
+        if not self.dim_was_given and not _has_channels_first(input):
             warnings.warn(
-                f"LazyLearnableTanhExp cannot tell the channel axis of a {x.dim()}-D input, and takes "
+                f"LazyLearnableTanhExp cannot tell the channel axis of a {input.dim()}-D input, and takes "
                 "dimension 1; pass dim=1 if that is right, or dim=-1 after a Linear, as in a transformer",
                 stacklevel=2,
             )
         # A checkpoint may have filled one Parameter or both.
-        size = self.num_parameters or int(x.size(self.dim))
+        size = self.num_parameters or int(input.size(self.dim))
         # A first call in inference mode must not leave Parameters that cannot be trained.
         with torch.inference_mode(False):
             for name in self.learn:

@@ -145,8 +145,8 @@ class PerCall(nn.ModuleList):
         counters[key] = calls + step
         return entries[calls]
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.take()(x)
+    def forward(self, input: Tensor) -> Tensor:
+        return self.take()(input)
 
     def _enter_block(self, block: nn.Module, args: Any) -> None:
         self._thread.progress.move_to(0, True)

@@ -6,6 +6,7 @@ import pickle
 import queue
 import sys
 import types
+import warnings
 import weakref
 
 import pytest
@@ -15,7 +16,7 @@ from networks import Reusing, find, formula
 from torch import nn
 from torch.testing import assert_close
 
-from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, replace_activations
+from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, fuse, replace_activations
 
 pytestmark = pytest.mark.filterwarnings("error:replace_activations")
 
@@ -435,3 +436,24 @@ def test_the_work_grows_in_step_with_the_number_of_sites():
 
     python_calls(1)
     assert python_calls(200) < 11 * python_calls(20)
+
+
+class ByKeyword(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.relu = nn.BatchNorm1d(4), nn.ReLU()
+
+    def forward(self, x):
+        return self.relu(input=self.relu(input=self.norm(x)))
+
+
+@pytest.mark.parametrize("activation", [TanhExp, LazyLearnableTanhExp])
+@pytest.mark.parametrize("with_example", [False, True])
+def test_the_input_may_be_passed_by_keyword(activation, with_example):
+    model, x = ByKeyword(), torch.randn(5, 4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # With no example, the channel axis is a guess.
+        replace_activations(model, activation, example_inputs=x if with_example else None)
+    expected = formula(formula(F.batch_norm(x, None, None, training=True)))
+    assert_close(model(x), expected)
+    assert_close(fuse(model)(x), expected)

@@ -102,8 +102,8 @@ class _Probe(nn.Module):
         super().__init__()
         self.site, self.recorder = site, recorder
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.recorder.call_site(self.site, x)
+    def forward(self, input: Tensor) -> Tensor:
+        return self.recorder.call_site(self.site, input)
 
 
 def run_example(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from .._torch_compat import children_of
+from .._torch_compat import CHILDREN_ATTRIBUTE, children_of
 
 if TYPE_CHECKING:
     from .inplace import Calls
@@ -19,7 +19,7 @@ _NEW_TENSOR_FUNCTIONS = {
     *("batch_norm", "group_norm", "instance_norm", "layer_norm", "add", "mul", "cat", "clone"),
 }
 _METADATA = ("shape", "size", "dim", "ndim", "dtype", "device")
-_CHILD_LISTINGS = ("children", "named_children", "get_submodule", "_modules", "items", "values")
+_CHILD_LISTINGS = ("children", "named_children", "get_submodule", CHILDREN_ATTRIBUTE, "items", "values")
 
 
 def child_at(place: Place) -> nn.Module | None:
