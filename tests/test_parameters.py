@@ -69,12 +69,10 @@ def test_long_sums_of_equal_terms(device, path, planes, channels, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
-@pytest.mark.parametrize("deviation", [1, 3])
-def test_sums_of_ordinary_halves_need_no_allowance_for_s(device, path, deviation, dtype):
-    x = (torch.randn(20_000, 3, device=device) * deviation).to(dtype)
-    alpha, a = (
-        torch.tensor(v, device=device, requires_grad=True) for v in ([1.0, 0.5, 2.0], [0.0, 0.25, -0.25])
-    )
+@pytest.mark.parametrize(("mean", "deviation"), [(0, 1), (0, 3), (1, 1), (2, 1), (1.5, 0.3)])
+def test_sums_of_halves_on_the_cpu_need_no_allowance_for_s(path, mean, deviation, dtype):
+    x = (torch.randn(20_000, 3) * deviation + mean).to(dtype)
+    alpha, a = (torch.tensor(v, requires_grad=True) for v in ([1.0, 0.5, 2.0], [0.0, 0.25, -0.25]))
     sums = torch.autograd.grad(tanhexp(x, alpha, a), (alpha, a), torch.ones_like(x))
     for total, terms in zip(
         sums, oracle.closed_form(x.double(), alpha.detach(), a.detach())[2:], strict=True

@@ -42,7 +42,9 @@ def test_autocast_keeps_the_dtype_and_accuracy_of_x(form, low, x_is_low, device,
     with torch.autocast(device, low):
         y, gradients = with_gradients(form, inputs)
     assert y.dtype == dtype
-    assert_matches((y, gradients), with_gradients(partial(exact, form), widened(inputs)))
+    # On CUDA the float32 gradients of alpha and a carry the error of the approximate tanh.
+    precision = low if x_is_low and device == "cuda" else None
+    assert_matches((y, gradients), with_gradients(partial(exact, form), widened(inputs)), precision)
 
 
 @every_form

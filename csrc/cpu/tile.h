@@ -40,11 +40,18 @@ struct Tile {
   int64_t count;  // Whole steps are read and written.
 };
 
+// The gradients of alpha and a are sums of multiples of s, where a small error common to all terms shows.
+template <class Pass>
+constexpr bool kNeedsFullPrecision = Pass::kHigherOrder;
+
+template <class Fused>
+constexpr bool kNeedsFullPrecision<Backward<Fused, /*kLearns=*/true>> = true;
+
 template <class Pass, class Format>
 __attribute__((flatten)) void run_tile(const Tile<Format> tile) {
   using V = Lanes<typename Format::Real>;
   constexpr int kStoredSize = sizeof(typename Format::Stored), kCacheLine = 64 / kStoredSize;
-  using Math = std::conditional_t<kStoredSize == 2 && !Pass::kHigherOrder, HalfMath,
+  using Math = std::conditional_t<kStoredSize == 2 && !kNeedsFullPrecision<Pass>, HalfMath,
                                   PolynomialMath<typename Format::Real>>;
   for (int64_t i = 0; i < tile.count; i += V::kSize) {
     TANHEXP_UNROLL

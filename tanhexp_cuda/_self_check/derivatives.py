@@ -2,7 +2,7 @@
 
 An error is given as a share of its bound. A parameter's gradient is bounded by the sum of its terms'
 magnitudes. A full-size result is bounded by its rounding, and by the arithmetic on inputs of order 1.
-First derivatives of 16-bit input may also carry the absolute error of s.
+On CUDA, first derivatives of 16-bit input may also carry the absolute error of s.
 """
 
 import itertools
@@ -59,7 +59,7 @@ def _compare(
 ) -> Iterator[Finding]:
     order = len(directions)
     exact, sizes = _exact(op, tensors, directions)
-    error_from_s = _error_from_s(op, tensors, directions) if order == 1 else {}
+    error_from_s = _error_from_s(op, tensors, directions) if order == 1 and directions[0].is_cuda else {}
     gain = _MOMENTS_GAIN if calls.takes_moments(op) else 1
     for dtype, storage in itertools.product(calls.DTYPES, storages):
         wide = calls.arithmetic_type(dtype)
