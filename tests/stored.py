@@ -60,6 +60,22 @@ def write(folder):
     torch.save(LazyLearnableTanhExp(alpha=0.5, learn="alpha", dim=-1), folder / "unsized.pt")
 
 
+def write_pretrained(folder):
+    """A converted transformers model, as `save_pretrained` writes it."""
+    import transformers
+
+    config = transformers.GPT2Config(
+        vocab_size=8, n_positions=4, n_embd=4, n_layer=2, n_head=1, bos_token_id=0, eos_token_id=0
+    )
+    config.initializer_range = 1.0  # so that the activations show in the output
+    model, tokens = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[1, 5, 2, 7]])
+    activations = [LazyLearnableTanhExp, partial(TanhExp, alpha=0.5, a=0.25)]
+    scatter_coefficients(replace_activations(model, activations, example_inputs=tokens))
+    model.save_pretrained(folder)
+    with torch.no_grad():
+        torch.save({"input": tokens, "output": model(tokens).logits}, folder / "example.pt")
+
+
 def reopen(folder):
     """The model from each kind of file in `folder`."""
     load = partial(torch.load, weights_only=False)
@@ -73,3 +89,4 @@ if __name__ == "__main__":
     import stored  # so that the pickles name this module, not __main__
 
     stored.write(FIXTURES / sys.argv[1])
+    stored.write_pretrained(FIXTURES / sys.argv[1] / "pretrained")

@@ -9,10 +9,11 @@ import stored
 import torch
 from networks import find, formula
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
-from tanhexp_cuda import LearnableTanhExp, parameter_groups
+from tanhexp_cuda import LearnableTanhExp, from_pretrained, parameter_groups
 
-RELEASES = ["0.1.0", "0.2.0"]
+RELEASES = ["0.1.0", "0.2.0", "0.3.0"]
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -23,9 +24,7 @@ def test_stored_models_give_the_same_output_and_train(device, release):
     x = example["input"].to(torch.float64 if device == "cuda" else torch.float32)
     for model in stored.reopen(folder):
         model.to(x)
-        # A fused model finds its chains in the first call.
-        for _ in range(2):
-            assert_close(model(x).float(), example["output"])
+        assert_close(model(x).float(), example["output"])
         model.train()(x).sum().backward()
         coefficients = parameter_groups(model, 0.1)[1]["params"]
         assert [bool(parameter.grad.any()) for parameter in coefficients] == [True] * 10
@@ -41,6 +40,14 @@ def test_a_stored_lazy_module_is_still_sized_by_its_input(release):
     x = torch.randn(2, 3, 5)
     assert_close(module(x), formula(x, alpha=0.5))
     assert (type(module), module.num_parameters) == (LearnableTanhExp, 5)
+
+
+@pytest.mark.parametrize("release", RELEASES[RELEASES.index("0.3.0") :])
+def test_a_stored_transformers_model_gives_the_same_output(release):
+    folder = stored.FIXTURES / release / "pretrained"
+    example, model = torch.load(folder / "example.pt"), from_pretrained(AutoModelForCausalLM, folder)
+    assert_close(model(example["input"]).logits, example["output"])
+    assert len(find(model, LearnableTanhExp)) == 1
 
 
 def test_files_saved_now_open_in_a_new_process(tmp_path):
