@@ -76,12 +76,12 @@ def _exact_with_terms(form, tensors, grad):
                 value.register_hook(lambda term, name=name: terms.update({name: term}))
             spread.append(value)
         y = oracle.capped(*spread)
-        if isinstance(alpha, torch.Tensor):
+        with torch.no_grad():
             # What an absolute error in s is multiplied by. Past u = 12 any float32 s is 0.
-            u = (alpha * z).detach().exp().clamp(max=12)
-            factors = {"alpha": z.detach().square() * u, "a": z.detach().abs()}
-            terms["is_sloped"] = u + a.detach() < SATURATED
-            y.register_hook(lambda dy: terms.update({f"s in {n}": dy.abs() * f for n, f in factors.items()}))
+            u = (alpha * z).exp().clamp(max=12)
+            factors = {"alpha": z.square() * u, "a": z.abs(), "bias": (alpha * z).abs() * u}
+            terms["is_sloped"] = u + a < SATURATED
+        y.register_hook(lambda dy: terms.update({f"s in {n}": dy.abs() * f for n, f in factors.items()}))
         return y
 
     exact = run(form, leaves, grad.double(), lambda *t: form.exact(*t, activation=activation))
@@ -111,6 +111,7 @@ def expectations(form, tensors, grad):
     if "norm" in form.op and x.numel():
         normalised, gain = _normalisation(form, arguments)
         terms["weight"] = terms["bias"] * normalised
+        terms["s in weight"] = terms["s in bias"] * normalised.abs()
     error = ARITHMETIC_ERROR[arithmetic_type(x.dtype)]
     expected = {}
     for name, value in exact.items():
@@ -132,7 +133,7 @@ def expectations(form, tensors, grad):
             slack = (HALF_SUM_ERROR if is_half else error) * (
                 magnitudes + gain * value.numel() / magnitudes.numel()
             )
-            if name in ("alpha", "a") and is_half:
+            if is_half and x.is_cuda:
                 slack += HALF_S_ERROR * terms[f"s in {name}"] * terms["is_sloped"]
             if name == "alpha":
                 slack += 4 * torch.finfo(arithmetic_type(x.dtype)).eps * terms["s in alpha"]

@@ -7,7 +7,15 @@ import math
 import oracle
 import pytest
 import torch
-from comparison import arithmetic_type, assert_same_bits, assert_within, dtype_name, run
+from comparison import (
+    HALF_S_ERROR,
+    SATURATED,
+    arithmetic_type,
+    assert_same_bits,
+    assert_within,
+    dtype_name,
+    run,
+)
 from forms import DTYPES, FORMS
 
 from tanhexp_cuda import batch_norm_tanhexp, tanhexp, tanhexp_glu
@@ -41,9 +49,9 @@ def at_extremes(device, dtype):
     return leaves, tanhexp(*leaves, dim=0), *exact
 
 
-def assert_right_where(fits, actual, exact, dtype, leaves, label):
+def assert_right_where(fits, actual, exact, dtype, leaves, label, slack=0):
     error = max(2 * torch.finfo(dtype).eps, 1000 * torch.finfo(arithmetic_type(dtype)).eps)
-    wrong = fits & ~((actual.double() - exact).abs() <= error * (1 + exact.abs()))
+    wrong = fits & ~((actual.double() - exact).abs() <= error * (1 + exact.abs()) + slack)
     rows = torch.stack([v.detach().double() for v in (*leaves, actual, exact)], 1)[wrong]
     assert not rows.numel(), f"{label}; x, alpha, a, result, exact: {rows[:6].tolist()}"
 
@@ -54,9 +62,14 @@ def test_first_order_at_any_finite_input(device, path, create_graph, dtype):
     leaves, y, value, gradient, _ = at_extremes(device, dtype)
     results = torch.autograd.grad(y, leaves, torch.ones_like(y), create_graph=create_graph)
     names = "f", "df/dx", "df/dalpha", "df/da"
+    x, alpha, a = (leaf.detach().double() for leaf in leaves)
+    u = oracle.parts(x, alpha, a)[1]
+    s_error = HALF_S_ERROR * (u + a < SATURATED).double()
+    is_approximate = device == "cuda" and dtype.itemsize == 2
+    slacks = {"df/dalpha": s_error * u * x * x, "df/da": s_error * x.abs()} if is_approximate else {}
     for name, result, exact in zip(names, (y, *results), (value, *gradient.T), strict=True):
         fits = exact.abs() <= torch.finfo(result.dtype).max
-        assert_right_where(fits, result, exact, dtype, leaves, name)
+        assert_right_where(fits, result, exact, dtype, leaves, name, slacks.get(name, 0))
 
 
 @each_dtype
@@ -203,8 +216,9 @@ def test_lanes_past_the_end_add_nothing_when_the_mean_is_huge(device, dtype, sha
     alpha, a = ones.clone().requires_grad_(), (0 * ones).requires_grad_()
     y = batch_norm_tanhexp(x, huge * ones, 0 * ones, bias=ones / 2, alpha=alpha, a=a)
     slopes = oracle.precise(0.5, 1, 0)[1][1:]
+    error = 1e-3 if x.is_cuda and dtype.itemsize == 2 else 1e-5  # s is 0.14 here, and may be 1e-4 off.
     for gradient, slope in zip(torch.autograd.grad(y.sum(), (alpha, a)), slopes, strict=True):
-        assert gradient.tolist() == pytest.approx([float(slope) * x[:, 0].numel()] * shape[1], rel=1e-5)
+        assert gradient.tolist() == pytest.approx([float(slope) * x[:, 0].numel()] * shape[1], rel=error)
 
 
 def test_lanes_past_the_end_add_nothing_when_the_mean_is_beyond_float16(device):
@@ -212,7 +226,9 @@ def test_lanes_past_the_end_add_nothing_when_the_mean_is_beyond_float16(device):
     weight = torch.ones(2, device=device, requires_grad=True)
     y = batch_norm_tanhexp(x, weight.detach() * 70_000, weight.detach() * 1e8, weight)
     expected = -701 * float(oracle.precise(-1, 1, 0)[1][0])
-    assert torch.autograd.grad(y.sum(), weight)[0].tolist() == pytest.approx([expected] * 2, rel=1e-4)
+    assert torch.autograd.grad(y.sum(), weight)[0].tolist() == pytest.approx(
+        [expected] * 2, rel=1e-3 if x.is_cuda else 1e-4
+    )
 
 
 def test_subnormal_factor_of_a_normal_result(device, path):

@@ -93,7 +93,7 @@ def test_output_may_be_overwritten(device, path, form):
 def test_input_changed_before_backward_is_refused_or_harmless(device, path, form):
     for changed in range(len(form.names)):
         tensors, grad = Case((4, 6, 5)).inputs(form, device, torch.float32)
-        expected = run(form, tensors, grad)
+        (expected,) = torch.autograd.grad(form(*tensors), tensors[0], grad)
         y = form(*tensors)
         tensors[changed].detach().add_(1)
         try:
@@ -101,4 +101,4 @@ def test_input_changed_before_backward_is_refused_or_harmless(device, path, form
         except RuntimeError as error:
             assert "inplace" in str(error)
         else:
-            assert_same_bits(result, expected["x"], form.names[changed])
+            assert_same_bits(result, expected, form.names[changed])
