@@ -93,7 +93,9 @@ def test_compiles_to_the_fused_op(device, twins_of, name, compiled_as_large):
 @pytest.mark.parametrize(
     ("norm", "shape", "expected"),
     [
-        (nn.GroupNorm(2, 4), (3, 4), [NORM]),
+        (nn.GroupNorm(2, 4), (3, 4), []),
+        (nn.GroupNorm(2, 4), (3, 4, 1, 1), []),
+        (nn.GroupNorm(2, 4), (3, 4, 2), [NORM]),
         (nn.InstanceNorm1d(4), (3, 4, 5), [NORM]),
         (nn.InstanceNorm3d(4), (1, 4, 2, 3, 2), [NORM]),
         (nn.InstanceNorm1d(4), (4, 4), []),

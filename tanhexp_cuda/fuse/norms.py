@@ -60,7 +60,8 @@ def _fused_synchronised(norm: Any, x: Tensor, **rest: Any) -> Tensor:
 
 
 def _prepare_group(norm: Any, x: Tensor) -> Tensor | None:
-    if x.dim() < 2 or x.shape[1] != norm.num_channels or x.numel() <= norm.num_groups:
+    # With one value for each sample and channel, the fused op's set-up costs more than it saves.
+    if x.dim() < 2 or x.shape[1] != norm.num_channels or x.numel() <= x.shape[0] * x.shape[1]:
         return None
     if getattr(norm, "_fast_norm", False) and torch.is_autocast_enabled(x.device.type):
         return None  # timm then casts to dtypes of its own.
