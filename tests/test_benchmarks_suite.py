@@ -2,19 +2,21 @@
 
 import json
 import os
+import shlex
 import sys
 from pathlib import Path
 
 import filelock
 import pandas as pd
 import pytest
+import stand_in
 from test_benchmarks_networks import write_digits
 
 from benchmarks.suite import __main__ as suite
 from benchmarks.suite import runner, steps, summary
 from benchmarks.suite.steps import Step
 
-STAND_IN = """#!{python}
+STAND_IN = """
 import os, subprocess, sys
 tool, start = sys.argv[2], sys.argv.index(sys.executable)
 assert os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] == "1"
@@ -28,10 +30,9 @@ def sanitizer(tmp_path):
     """Writes a stand-in for compute-sanitizer, which exits with 0 whatever happens."""
 
     def write(action="subprocess.run(sys.argv[start:])", found=0):
-        path = tmp_path / "sanitizer"
-        path.write_text(STAND_IN.format(python=sys.executable, action=action, found=found))
-        path.chmod(0o755)
-        return str(path)
+        # Through a shell, because a shebang cannot name a Python whose path has a space.
+        command = shlex.join([sys.executable, "-c", STAND_IN.format(action=action, found=found)])
+        return str(stand_in.script(tmp_path / "sanitizer", f'exec {command} "$@"'))
 
     return write
 

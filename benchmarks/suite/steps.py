@@ -79,7 +79,7 @@ _REPEATS = "tests/test_layouts.py -k 'bits_repeat and {device}"
 
 _QUICK = "--seconds 0 --compile-backend aot_eager"
 _TINY_KERNELS = f"{_QUICK} --shape 2x32x9x9 --op batch_norm --form per_channel --dtype bfloat16"
-_TINY_SWEEP = f"{_QUICK} --count 2 --min-elements 100 --max-elements 1e4"
+_TINY_SWEEP = f"{_QUICK} --seed 0 --count 2 --min-elements 100 --max-elements 1e4"
 _TINY_MODELS = f"{_QUICK} --model lenet --variant native fused --batch-size 2"
 
 BUILD = Step(
