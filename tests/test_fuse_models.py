@@ -93,7 +93,9 @@ def residual_stages(norm):
 def bytes_saved(model, x):
     own = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+    # In a compiled model, torch 2.11 would compile this hook anew for each tensor.
+    keep = torch.compiler.disable(lambda t: saved.append(t) or t)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t):
         model(x)
     sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
     return sum(size for address, size in sizes.items() if address not in own)
