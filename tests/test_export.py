@@ -151,10 +151,10 @@ def test_onnx_holds_the_formula_and_one_clamp(options, nodes, tmp_path):
 
 
 def test_onnx_of_learned_parameters(tmp_path):
-    file, x = tmp_path / "model.onnx", torch.tensor([-200, -3.45, -1, 0, 1, 3, 200.0]).expand(2, 7).T
+    file, x = tmp_path / "model.onnx", torch.tensor([-200, -3.45, -1, 0, 1, 3, 200.0])[:, None].repeat(1, 2)
     model = tanhexp_cuda.LearnableTanhExp(2, alpha=0.5, a=-0.5).eval()
-    torch.onnx.export(model, (x.contiguous(),), file, input_names=["x"], verbose=False)
-    (y,) = onnxruntime.InferenceSession(file).run(None, {"x": x.contiguous().numpy()})
+    torch.onnx.export(model, (x,), file, input_names=["x"], verbose=False)
+    (y,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy()})
     expected = oracle.capped(x.double(), alpha=0.5, a=-0.5)
     torch.testing.assert_close(torch.from_numpy(y).double(), expected, rtol=1e-4, atol=1e-6)
 
