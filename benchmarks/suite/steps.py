@@ -63,7 +63,7 @@ def _tests(name: str, stage: int, arguments: str, workers: int, tool: str = "") 
         stage,
         f"-m pytest -q -p no:cacheprovider {arguments}",
         cuda=f"-n {workers}",
-        tiny="-n 0 tests/test_layouts.py -k '{device} and bits_repeat and odd_planes and per_channel'",
+        tiny="-n 0 tests/ops/test_layouts.py -k '{device} and bits_repeat and odd_planes and per_channel'",
         devices=_GPU,
         timed=False,
         alone=False,
@@ -73,9 +73,9 @@ def _tests(name: str, stage: int, arguments: str, workers: int, tool: str = "") 
     )
 
 
-_KERNEL_TESTS = ("tests/test_cuda.py", "tests/test_layouts.py", "tests/test_accuracy.py")
+_KERNEL_TESTS = ("tests/ops/test_cuda.py", "tests/ops/test_layouts.py", "tests/ops/test_accuracy.py")
 _HUGE_TEST = "two_to_the_31"  # it takes 38 GB, so it runs when nothing is being compiled
-_REPEATS = "tests/test_layouts.py -k 'bits_repeat and {device}"
+_REPEATS = "tests/ops/test_layouts.py -k 'bits_repeat and {device}"
 
 _QUICK = "--seconds 0 --compile-backend aot_eager"
 _TINY_KERNELS = f"{_QUICK} --shape 2x32x9x9 --op batch_norm --form per_channel --dtype bfloat16"
@@ -198,7 +198,7 @@ STEPS = (
         cpu="--shape 300000000 --threads 2",
         tiny=f"{_QUICK} --shape 5000",
     ),
-    replace(_tests("huge-test", 2, f"tests/test_cuda.py -k {_HUGE_TEST}", 0), alone=True),
+    replace(_tests("huge-test", 2, f"tests/ops/test_cuda.py -k {_HUGE_TEST}", 0), alone=True),
     _tests(
         "other-tests",
         2,

@@ -10,6 +10,7 @@ from torch.overrides import has_torch_function
 
 from .._channels import any_per_channel, cast, is_distributed, promoted
 from .._native import loader
+from .._native.traits import traits_of
 from .._torch_compat import are_func_transforms_active, is_exporting, is_forward_mode_active, with_values
 from ..reference import CAREFUL, CLAMPED, Careful, Gradients, Kept, Lean
 from .description import Arguments, Kind, Op
@@ -111,7 +112,7 @@ def _compiles_kernel(op: Op, given: Arguments) -> bool:
     # A size that may vary is not asked about: that would add a guard, and so a recompilation.
     if statically_known_true(x.numel() <= SMALL_UNDER_COMPILE):
         return False
-    return x.device.type == "cpu" or op.beats_inductor(given)
+    return not traits_of(x.device).leaves_simple_forms_to_inductor or op.beats_inductor(given)
 
 
 def separated(op: Op, given: Arguments) -> tuple[Any, ...]:

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from .._layers.known import EXCLUDED, forward_name, has_own_forward, unfused_class
+from .._layers.norms import NORMS_WITH_ACTIVATION, norm_named
+from .._model.sites import excluded, find_sites
 from ..modules import Activation, check_model
-from ..replace.sites import excluded, find_sites
 from .classes import asks_for_a_class, fused_class
-from .layers import EXCLUDED, forward_name, has_own_forward, unfused_class
-from .norms import NORMS_WITH_ACTIVATION, norm_named
 
 Model = TypeVar("Model", bound=nn.Module)
 

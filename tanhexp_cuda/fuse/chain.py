@@ -13,13 +13,13 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
+from .._layers import known
+from .._layers.known import Coefficients, is_plain, match, same_layout, suits_kernels
+from .._layers.norms import Norm, is_dense, norm_named
+from .._layers.observing import note
 from .._torch_compat import are_func_transforms_active, is_exporting
 from ..functional import tanhexp
 from ..modules import Activation
-from . import layers
-from .layers import Coefficients, is_plain, match, same_layout, suits_kernels
-from .norms import Norm, is_dense, norm_named
-from .observing import note
 from .results import Result, WaitingActivation, WaitingCast, WaitingConvolution, WaitingNorm, is_private
 
 # Here PyTorch adds a convolution's bias in a pass of its own. On the CPU the convolution does it.
@@ -59,23 +59,23 @@ class Chain:
     def call(self, layer: Any, value: Any) -> Any:
         """`layer(value)`."""
         is_module = isinstance(layer, nn.Module)
-        if not self.fuses or not is_module or layers.is_customised(layer):
+        if not self.fuses or not is_module or known.is_customised(layer):
             if isinstance(layer, Activation):
                 note(layer, reason="it has hooks, or is excluded")
             return layer(self.real(value))
         kind: Any = type(layer)
-        name = layers.forward_name(kind)
-        if name == layers.PURE.get(kind):
+        name = known.forward_name(kind)
+        if name == known.PURE.get(kind):
             return self._call_pure(layer, value)
-        if name == layers.ACTIVATION:
+        if name == known.ACTIVATION:
             return self._activate(Coefficients(layer.alpha, layer.a, layer.dim, layer.inplace), layer, value)
-        if name == layers.PER_CALL:
+        if name == known.PER_CALL:
             return self.call(layer.take(), value)
         if (norm := norm_named(name)) is not None and self.normalise(norm, layer, value) is not None:
             return self.waiting
         if hasattr(kind, "_call_in_chain"):
             return kind._call_in_chain(layer, value, self)
-        return value if layers.returns_its_input(layer, name) else layer(self.real(value))
+        return value if known.returns_its_input(layer, name) else layer(self.real(value))
 
     def call_tanhexp(self, function: Any, value: Any, /, *args: Any, **options: Any) -> Any:
         """`function(value, ...)`, where the source calls it `tanhexp`."""
@@ -132,7 +132,7 @@ class Chain:
             return layer(self.real(x))
         if (
             self.waiting is None
-            and layers.ends_in_a_bias(layer, x)
+            and known.ends_in_a_bias(layer, x)
             and x.device.type in _SEPARATE_BIAS_DEVICES
         ):
             self.waiting = WaitingConvolution(layer, x)

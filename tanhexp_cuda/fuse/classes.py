@@ -10,12 +10,13 @@ from typing import Any, Generic
 
 from torch import fx, nn
 
+from .._layers import known, norms, observing
+from .._layers.known import forward_name
+from .._layers.norms import NORMS_WITH_ACTIVATION, Norm
 from .._torch_compat import compile_only_inlined
-from . import chain, layers, norms, observing, results
+from . import chain, results
 from .chain import Chain
-from .layers import forward_name
 from .methods import rewritten
-from .norms import NORMS_WITH_ACTIVATION, Norm
 from .source import nested_code
 
 
@@ -155,7 +156,7 @@ def _reduce(module: Any, protocol: Any) -> Any:
 def _keep_helpers_inlined() -> None:
     """Every layer passes through these. After a graph break they would be recompiled for each one."""
     functions = [_in_chain_until_patched, _norm_and_activation]
-    for module in (chain, layers, norms, observing, results):
+    for module in (chain, known, norms, observing, results):
         own = [
             value for value in vars(module).values() if getattr(value, "__module__", "") == module.__name__
         ]

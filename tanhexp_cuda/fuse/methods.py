@@ -5,8 +5,8 @@ import inspect
 from types import CellType, FunctionType
 from typing import Any
 
+from .._layers.known import unfused_class
 from .chain import Chain
-from .layers import unfused_class
 from .rewrite import CHAIN_CLASS, Rewriter
 from .source import definition_of, nested_code, with_body, with_code
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .._channels import cast
+from .._layers.known import CONVOLUTIONS, Coefficients, is_plain, match, same_layout
+from .._layers.norms import Norm
+from .._layers.observing import Call, note
 from .._torch_compat import version_of
 from ..functional import tanhexp_glu
-from .layers import CONVOLUTIONS, Coefficients, is_plain, match, same_layout
-from .norms import Norm
-from .observing import Call, note
 
 # The autograd nodes that save their input, and which of their edges leads to it.
 _INPUT_EDGES = {

@@ -6,17 +6,17 @@ from typing import TypeVar
 
 from torch import nn
 
+from .._model.example_run import observe
+from .._model.sites import Targets, excluded, find_sites, needed_range
+from .._model.undoing import ExampleInputs, check_example
 from ..functional import tanhexp
 from ..modules import Activation, TanhExp, check_model
 from . import matching, pretrained
 from .caveats import Caveats
-from .example_run import observe
 from .inplace import unseen_inputs
 from .neighbours import Neighbours
-from .no_trace import ExampleInputs, check_example
 from .output_change import output_change
 from .planning import Factory, Plan, plan_sites
-from .sites import Targets, excluded, find_sites, needed_range
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from torch import nn
 
+from .._model.example_run import Observations
+from .._model.sites import Site, Targets, class_of_function, is_target, overrides_forward
 from . import matching, pretrained
-from .example_run import Observations
 from .planning import Plan, lazy_tanhexps
-from .sites import Site, Targets, class_of_function, is_target, overrides_forward
 
 _NAMES_SHOWN = 8
 # Pretrained ResNets move by under 0.1% and distilgpt2 by 4%; SmolLM2, which gets clearly worse, by 21%.

@@ -11,9 +11,9 @@ from types import CodeType
 
 from torch import nn
 
+from .._model.methods import code_of, methods_of, names_in, syntax_of
 from .._torch_compat import children_of, has_hooks
 from .inplace_reader import MethodReader, Place, child_at
-from .methods import code_of, methods_of, names_in, syntax_of
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # These keep no argument, and return a new tensor.

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._model.sites import class_of_function, name_of_function
 from ..modules import Activation, LearnableTanhExp
-from .sites import class_of_function, name_of_function
 
 # Chosen on pretrained models: see benchmarks/matching.py. `a` stays 0 where the old left tail is flat,
 # because the linear tail that a curve fit asks for ruins such models.

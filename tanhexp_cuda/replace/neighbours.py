@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from .._model.sites import Site
 from .._torch_compat import children_of
-from .sites import Site
 
 
 class Neighbours:

@@ -6,9 +6,9 @@ import math
 
 from torch import Tensor, nn
 
+from .._model.example_run import set_modes
+from .._model.undoing import ExampleInputs, call_on_copies, effects_undone
 from .._torch_compat import tree_leaves
-from .example_run import set_modes
-from .no_trace import ExampleInputs, call_on_copies, no_trace
 from .planning import Plan
 
 
@@ -28,7 +28,7 @@ def output_change(model: nn.Module, plans: list[Plan], inputs: ExampleInputs) ->
 
 def _outputs(model: nn.Module, plans: list[Plan], inputs: ExampleInputs) -> list[Tensor]:
     """The floating-point tensors that the model returns while copies of the planned modules are in it."""
-    with no_trace(model):
+    with effects_undone(model):
         for plan in plans:
             dataclasses.replace(plan, modules=copy.deepcopy(plan.modules)).install()
         set_modes(model, training=False)

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from .._model.example_run import SiteCall, Visit
+from .._model.methods import methods_naming
+from .._model.sites import Site
+from .._model.undoing import effects_undone
 from ..modules import LazyLearnableTanhExp
 from ..per_call import Caller, PerCall
-from .example_run import SiteCall, Visit
 from .hooks import inherit_hooks
-from .methods import methods_naming
 from .neighbours import Neighbours
-from .no_trace import no_trace
-from .sites import Site
 
 Factory = Callable[[], nn.Module]
 
@@ -142,5 +142,5 @@ def _size(module: nn.Module, shape: tuple[int, ...], dtype: torch.dtype, device:
     if any(isinstance(part, LazyModuleMixin) for part in module.modules()):
         for lazy in lazy_tanhexps(module):
             lazy.dim_was_given = True
-        with no_trace(module):
+        with effects_undone(module):
             module.eval()(torch.zeros(shape, dtype=dtype, device=device))

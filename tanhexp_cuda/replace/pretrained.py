@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._model.sites import Site
 from .._torch_compat import hooks_of
 from ..modules import COEFFICIENTS, Activation, LazyLearnableTanhExp, LearnableTanhExp, TanhExp
 from ..per_call import Caller, PerCall
-from .sites import Site
 
 # transformers refuses to load a model whose `fusion_config` has an unknown name, and quotes that name.
 _MARKER = "tanhexp_cuda converted this model: load it with tanhexp_cuda.from_pretrained(model_class, path)"

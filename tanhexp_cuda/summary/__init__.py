@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from .._layers.observing import Call, observed
+from .._model.example_run import Observations, run_example, set_modes
+from .._model.sites import class_of_function, find_sites, is_target, name_of_function, needed_range
+from .._model.undoing import ExampleInputs, call_on_copies, check_example, effects_undone
 from .._native.loader import backend
 from .._torch_compat import children_of
-from ..fuse.observing import Call, observed
 from ..modules import COEFFICIENTS, Activation, LearnableTanhExp, TanhExpBase, check_model
-from ..replace.example_run import Observations, run_example, set_modes
-from ..replace.no_trace import ExampleInputs, call_on_copies, check_example, no_trace
-from ..replace.sites import class_of_function, find_sites, is_target, name_of_function, needed_range
 from .report import Converted, Left, Summary
 
 _BOUNDED = (nn.Sigmoid, nn.Hardsigmoid, nn.Tanh, nn.Hardtanh, nn.Softsign, nn.Softplus)
@@ -31,11 +31,11 @@ def summary(model: nn.Module, example_inputs: ExampleInputs | None = None) -> Su
     if example_inputs is None:
         return _summarise(model, None, [])
     holder, with_grad = nn.ModuleList([model]), torch.is_grad_enabled()
-    with no_trace(holder):
+    with effects_undone(holder):
         _copy_lazy_modules(holder)
         # The first run has a hook on every module, which stops fusing, so the second has none.
         seen = run_example(holder[0], [], example_inputs, training=True)
-        with no_trace(holder), torch.set_grad_enabled(with_grad), observed() as calls:
+        with effects_undone(holder), torch.set_grad_enabled(with_grad), observed() as calls:
             set_modes(holder[0], training=True)
             call_on_copies(holder[0], example_inputs)
         return _summarise(holder[0], seen, calls)

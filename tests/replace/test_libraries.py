@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 import transformers
+from language_models import TEXT, bert, example_for, gpt2, llama, logits
 from networks import Formula, find, formula, scatter_coefficients
 from timm.layers import get_act_layer
 from torch import nn
@@ -20,21 +21,6 @@ from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, replace_activations
 
 pytestmark = pytest.mark.filterwarnings("error:replace_activations", "ignore:.*F.relu in DenseNet")
-
-TEXT = {"vocab_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 8}
-
-
-def llama():
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=12, **TEXT))
-
-
-def bert():
-    return transformers.BertForMaskedLM(transformers.BertConfig(intermediate_size=12, **TEXT))
-
-
-def gpt2():
-    config = transformers.GPT2Config(n_inner=12, bos_token_id=0, eos_token_id=0, **TEXT)
-    return transformers.GPT2LMHeadModel(config)
 
 
 def from_timm(name, **options):
@@ -58,19 +44,6 @@ MODELS = {
     "bert": (bert, ["GELUActivation"], {-1: 3}),
     "gpt2": (gpt2, ["NewGELUActivation"], {-1: 2}),
 }
-
-
-def example_for(model, device="cpu"):
-    if isinstance(model, transformers.PreTrainedModel):
-        # As many tokens as hidden units, so that a wrong axis raises no error.
-        return torch.randint(32, (2, 12), device=device)
-    return torch.randn(4, 3, 32, 32, device=device)
-
-
-def logits(model, x):
-    torch.manual_seed(0)  # for dropout
-    output = model(x)
-    return getattr(output, "logits", output)
 
 
 @pytest.mark.parametrize("name", MODELS)

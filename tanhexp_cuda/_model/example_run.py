@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 from ..modules import TanhExpBase
 from ..per_call import Caller, calling_frames, position_of
 from .channels import Channels, ChannelTracker
-from .no_trace import ExampleInputs, call_on_copies, no_trace
 from .sites import Site, class_of_function, is_target
+from .undoing import ExampleInputs, call_on_copies, effects_undone
 
 
 @dataclass(eq=False)
@@ -111,7 +111,7 @@ def run_example(
 ) -> Observations:
     """Runs the model once, with no trace. With `training`, its modules but the norms keep their modes."""
     recorder = _Recorder()
-    with no_trace(model), ExitStack() as stack:
+    with effects_undone(model), ExitStack() as stack:
         stack.callback(recorder.frames.clear)
         set_modes(model, training=training)
         for module in model.modules():

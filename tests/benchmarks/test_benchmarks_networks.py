@@ -1,12 +1,11 @@
 """The benchmarks' networks learn, and compute with our activation what they do with the formula."""
 
-import gzip
 import math
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
+from digits import write_digits
 
 from benchmarks import (
     check,
@@ -54,16 +53,6 @@ def test_converted_networks_equal_the_formula(monkeypatch, network, shape):
     assert (gradient("native") - expected).abs().max() > 10 * tolerance
     for variant in ("ours", "fused", "per_channel"):
         torch.testing.assert_close(gradient(variant), expected, rtol=0, atol=tolerance)
-
-
-def write_digits(tmp_path):
-    """Files in MNIST's format, which a few steps can learn."""
-    labels = np.arange(256, dtype=np.uint8) % 10
-    images = np.random.default_rng(0).integers(50, size=(256, 28, 28), dtype=np.uint8)
-    images[np.arange(256), 4 + 2 * labels] = 255  # the label is the row of a bright line
-    for split in ("train", "t10k"):
-        (tmp_path / f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.tobytes()))
-        (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
 
 
 def test_mnist(device, tmp_path, capsys):

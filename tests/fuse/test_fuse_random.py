@@ -9,8 +9,8 @@ from random_forwards import Writer
 from torch.testing import assert_close
 from twins import Twins, step
 
+from tanhexp_cuda._layers.observing import observed
 from tanhexp_cuda.fuse import chain
-from tanhexp_cuda.fuse.observing import observed
 
 SEEDS = int(os.environ.get("FUSE_SEEDS", 100))
 

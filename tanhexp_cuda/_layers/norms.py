@@ -7,11 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._native.traits import traits_of
 from .._torch_compat import BATCH_NORM_FORWARD, INSTANCE_NORM_FORWARD, check_input_rank
 from ..functional import batch_norm_tanhexp, group_norm_tanhexp
 
-# Earlier, GroupNorm on CUDA may give a contiguous output for channels_last input.
-_CUDA_GROUP_NORM_KEEPS_LAYOUT = torch.__version__ >= "2.16"
 _BATCHED_RANKS = ((nn.InstanceNorm1d, 3), (nn.InstanceNorm2d, 4), (nn.InstanceNorm3d, 5))
 
 
@@ -65,11 +64,13 @@ def _prepare_group(norm: Any, x: Tensor) -> Tensor | None:
         return None
     if getattr(norm, "_fast_norm", False) and torch.is_autocast_enabled(x.device.type):
         return None  # timm then casts to dtypes of its own.
-    return x if x.is_cpu or _CUDA_GROUP_NORM_KEEPS_LAYOUT else x.contiguous()
+    return x if traits_of(x.device).group_norm_keeps_layout else x.contiguous()
 
 
 def _group_dtype(norm: Any, x: Tensor) -> torch.dtype:
-    is_widened = x.is_cuda and torch.is_autocast_enabled("cuda")
+    is_widened = traits_of(x.device).group_norm_autocasts_to_float32 and torch.is_autocast_enabled(
+        x.device.type
+    )
     return torch.promote_types(x.dtype, torch.float32) if is_widened else x.dtype
 
 

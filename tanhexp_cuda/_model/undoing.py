@@ -68,7 +68,7 @@ class _CloneInDeepcopy(TorchFunctionMode):
 
 
 @contextmanager
-def no_trace(model: nn.Module) -> Iterator[None]:
+def effects_undone(model: nn.Module) -> Iterator[None]:
     """Undoes what happens to the attributes, children, buffers and weights, and to the random state."""
     with ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
         _keep_random_state(model, undo)

@@ -332,4 +332,4 @@ def test_two_ranks_match_one_process(tmp_path):
 def test_importing_the_package_leaves_dtensor_unimported():
     """It would add seconds to every import."""
     code = "import sys, tanhexp_cuda; assert 'torch.distributed.tensor' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[1])
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])

@@ -10,7 +10,7 @@ import torch
 from comparison import arithmetic_type, assert_within, dtype_name
 from forms import DTYPES, FORMS, Form
 from harness import assert_matches, exact
-from test_transforms import TRANSFORMS, differentiable_part
+from transforms import TRANSFORMS, differentiable_part
 
 from tanhexp_cuda import tanhexp, tanhexp_glu
 

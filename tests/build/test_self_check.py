@@ -56,7 +56,7 @@ def test_it_passes_and_names_what_runs(device):
         "sys.modules.update(dict.fromkeys(['pytest', 'hypothesis', 'pandas', 'benchmarks']))\n"
         "runpy.run_module('tanhexp_cuda', run_name='__main__')"
     )
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     result = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"backend: {tanhexp_cuda.backend(device)}" in result.stdout

@@ -10,7 +10,7 @@ import filelock
 import pandas as pd
 import pytest
 import stand_in
-from test_benchmarks_networks import write_digits
+from digits import write_digits
 
 from benchmarks.suite import __main__ as suite
 from benchmarks.suite import runner, steps, summary
@@ -96,7 +96,7 @@ def test_the_whole_flow(folder, tmp_path, sanitizer):
 
 def test_the_steps_name_tests_that_exist():
     assert all((runner.ROOT / path).exists() for path in steps._KERNEL_TESTS)
-    assert steps._HUGE_TEST in (runner.ROOT / "tests/test_cuda.py").read_text()
+    assert steps._HUGE_TEST in (runner.ROOT / "tests/ops/test_cuda.py").read_text()
 
 
 def test_the_default_steps():

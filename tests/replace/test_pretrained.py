@@ -11,8 +11,8 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import PyTorchModelHubMixin
+from language_models import bert, example_for, gpt2, llama, logits
 from networks import Formula, find, scatter_coefficients
-from test_libraries import bert, example_for, gpt2, llama, logits
 from torch import nn
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-EMULATION = Path(__file__).parent / "emulation"
+EMULATION = Path(__file__).parent
 # In the order of DType.
 FORMATS = {
     "float16": "HalfFormat<Float16>",

@@ -16,7 +16,7 @@ import torch
 
 from tanhexp_cuda._native import loader as real_loader
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 needs_nvcc = pytest.mark.skipif(
     "cuda" not in real_loader.KERNEL_DEVICES, reason="needs nvcc and a CUDA build of torch"

@@ -15,7 +15,7 @@ from PIL import Image
 
 import tanhexp_cuda
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def code_blocks(page, language):

@@ -292,7 +292,7 @@ def test_refuses_what_is_not_a_module():
 
 
 def test_the_manual_runs(device):
-    page = (Path(__file__).parents[1] / "docs" / "fusing.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "fusing.md").read_text()
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert len(fused_with(names["model"], torch.randn(2, 3, 32, 32))) == 17

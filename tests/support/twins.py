@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from tanhexp_cuda import fuse
+from tanhexp_cuda._layers.observing import observed
 from tanhexp_cuda._torch_compat import tree_leaves
-from tanhexp_cuda.fuse.observing import observed
 
 
 def unfused_norms(function, *args):

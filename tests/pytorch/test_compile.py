@@ -20,9 +20,9 @@ from harness import (
     widened,
     with_gradients,
 )
-from test_transforms import SHAPE, TRANSFORMS, differentiable_part
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from transforms import SHAPE, TRANSFORMS, differentiable_part
 
 import tanhexp_cuda
 from tanhexp_cuda._ops import routing

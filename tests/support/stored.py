@@ -1,6 +1,6 @@
 """The model in tests/fixtures. The pickles there name the classes below, so those must stay.
 
-To add a release's files, run `PYTHONPATH=. python tests/stored.py VERSION` on the oldest supported torch.
+To add a release, run `PYTHONPATH=. python tests/support/stored.py VERSION` on the oldest supported torch.
 """
 
 import sys
@@ -21,7 +21,7 @@ from tanhexp_cuda import (
     replace_activations,
 )
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 class Block(nn.Module):

@@ -203,7 +203,7 @@ def test_resuming_times_only_what_is_missing(run, capsys):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[1].glob("docs/performance/*.csv")), ids=lambda p: p.name
+    "path", sorted(Path(__file__).parents[2].glob("docs/performance/*.csv")), ids=lambda p: p.name
 )
 def test_the_published_timings_can_be_reported(path, capsys):
     report.main([str(path)])

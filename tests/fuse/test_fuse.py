@@ -14,8 +14,8 @@ from torch.testing import assert_close
 from twins import Twins, fused_with, step, unfused_norms
 
 from tanhexp_cuda import LearnableTanhExp, TanhExp, fuse
+from tanhexp_cuda._layers.observing import observed
 from tanhexp_cuda.fuse import chain
-from tanhexp_cuda.fuse.observing import observed
 
 
 @pytest.fixture

@@ -102,7 +102,7 @@ def test_jit_trace(device, path):
 def test_jit_trace_gives_no_warning():
     """In a new process, since pytest replaces the warning filters."""
     command = [sys.executable, "-c", TRACE]
-    run = subprocess.run(command, check=True, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    run = subprocess.run(command, check=True, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert "TracerWarning" not in run.stderr
 
 

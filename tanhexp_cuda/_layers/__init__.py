@@ -1,0 +1,1 @@
+"""The layers that the package knows, and whether a norm and an activation can run as one op."""

@@ -1,0 +1,1 @@
+"""Looking at a model: its activation sites, its channels, and an example run that leaves no effects."""
