@@ -6,6 +6,7 @@
 #include <array>
 #include <optional>
 
+#include "kernel_traits.h"
 #include "ops/list.h"
 
 namespace tanhexp {
@@ -25,6 +26,8 @@ using Totals = std::array<void*, kMaxSums>;
 // output, goes through a copy.
 void run_pass(const AnyPass& pass, Axes axes, at::TensorList inputs, at::TensorList outputs,
               const Totals& totals = {});
+
+inline const KernelTraits& traits_of(const Tensor& x) { return x.is_cpu() ? kCpuTraits : kCudaTraits; }
 
 void run_on_cpu(const AnyPass& pass, const Problem& problem);
 void run_on_cuda(const AnyPass& pass, const Problem& problem, at::Device device);

@@ -60,6 +60,8 @@ void traverse(const AnyPass& any_pass, const Problem& problem) {
 }  // namespace
 }  // namespace cpu
 
+const KernelTraits kCpuTraits{/*prefers_recomputing=*/false};
+
 void run_on_cpu(const AnyPass& pass, const Problem& problem) {
   switch (problem.dtype) {
     case DType::kFloat16:

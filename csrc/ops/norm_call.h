@@ -78,7 +78,7 @@ class NormCall {
 
     // The second pass reads dz back where that is cheaper than computing it again: it spares a read of
     // the residual, and on the CPU arithmetic costs more than memory. If nobody wants dz, it waits in dx.
-    const bool reads_dz = two_passes && (has_residual || x.is_cpu());
+    const bool reads_dz = two_passes && (has_residual || !traits_of(x).prefers_recomputing);
     const Tensor& dz = reads_dz && !dresidual.defined() ? dx : dresidual;
     const bool writes_dx = dx.defined() && (!two_passes || (reads_dz && !has_residual));
     const auto first_pass = [&](auto fused, at::TensorList inputs, at::TensorList outputs) {

@@ -44,8 +44,9 @@ inline double with_error(double exact, double relative_error, int direction, flo
   return exact * (1 + direction * relative_error);
 }
 
-// Within 2 ulp. A subnormal result is flushed to zero.
+// Within 2 ulp. A subnormal result is flushed to zero. The PTX manual's table for ex2 gives exactly 1 at 0.
 inline float approximate_exp2(float x) {
+  if (x == 0) return 1;
   const float result = with_error(std::exp2(double{x}), 0x1p-22, exp2_direction, x);
   return result < std::numeric_limits<float>::min() ? 0 : result;
 }
