@@ -34,10 +34,15 @@ class Target:
     cuda: bool
 
     @property
+    def sources(self) -> list[tuple[str, bytes]]:
+        """The name and content of each file that the binary is compiled from."""
+        return _sources()
+
+    @property
     def file_name(self) -> str:
         """Names everything that the binary depends on, so that a stale one is never found."""
         key = _digest(
-            _sources(),
+            self.sources,
             self.cxx_flags,
             self.nvcc_flags,
             cuda_toolkit.PTX_ARCHITECTURES,
@@ -96,7 +101,7 @@ def _cache_folder(target: Target) -> Path:
 
 def _build_once(target: Target, binary: Path, commands: Commands) -> None:
     """Of the processes that arrive together, one compiles and the others take its result."""
-    import filelock  # Here, because it takes longer to import than the rest of this package.
+    import filelock  # Imported late, because filelock loads more slowly than this whole package.
 
     binary.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(binary.with_suffix(".lock"))
@@ -119,6 +124,7 @@ def _build(target: Target, binary: Path, commands: Commands) -> None:
     if remembered.exists():
         raise _remembered_failure(remembered)
 
+    commands = commands.with_torch_folders()
     # A fresh folder each time: the compilers of a killed build may still be writing to the old one.
     prefix = f"{binary.stem}.build-"
     for abandoned in binary.parent.glob(f"{prefix}*"):
@@ -126,7 +132,7 @@ def _build(target: Target, binary: Path, commands: Commands) -> None:
     with tempfile.TemporaryDirectory(prefix=prefix, dir=binary.parent, ignore_cleanup_errors=True) as name:
         folder, start, tools_work = Path(name), time.monotonic(), False
         try:
-            # A fault of the tools shows here within seconds, so it need not be remembered.
+            # The trial shows a fault of the tools within seconds, so such a fault need not be remembered.
             compilers.compile_and_link(commands, folder, _write_trial(target, folder))
             tools_work = True
             devices = "CPU and CUDA" if target.cuda else "CPU"
@@ -141,18 +147,19 @@ def _build(target: Target, binary: Path, commands: Commands) -> None:
             (folder / "log").replace(log)
             if log == remembered:
                 raise _remembered_failure(log) from None
+            advice = "If memory ran out, set MAX_JOBS=1. " if failure.may_lack_memory else ""
             raise KernelsUnavailable(
                 f"the build failed ({failure.cause}), and the next import will try again. "
-                f"{'If memory ran out, set MAX_JOBS=1. ' if tools_work else ''}The whole output is in {log}."
+                f"{advice}The whole output is in {log}."
             ) from None
     _say(f"compiled {binary} in {time.monotonic() - start:.0f} s")
 
 
 def _toolchain_state(commands: Commands) -> list[object]:
-    """What can change the outcome of the same commands: the programs' own files, and the environment."""
+    """What can change the outcome of the same commands: torch's place, the programs, and the environment."""
     # nvcc's host compiler is gcc unless it is named, and a compiler may follow a wrapper such as ccache.
     programs = filter(None, map(shutil.which, [*commands.link, *commands.nvcc, "gcc"]))
-    return [*map(os.path.getmtime, programs), *map(os.environ.get, _COMPILER_VARIABLES)]
+    return [torch.__file__, *map(os.path.getmtime, programs), *map(os.environ.get, _COMPILER_VARIABLES)]
 
 
 def _remembered_failure(log: Path) -> KernelsUnavailable:
@@ -165,7 +172,7 @@ def _remembered_failure(log: Path) -> KernelsUnavailable:
 
 def _write_trial(target: Target, folder: Path) -> list[str]:
     """Writes files that need a working toolchain and nothing else, and returns their names."""
-    files = {"trial.cpp": "#include <Python.h>\n#include <cmath>\n"}
+    files = {"trial.cpp": "#include <Python.h>\n#include <c10/macros/Macros.h>\n#include <cmath>\n"}
     if target.cuda:
         files["trial.cpp"] += "#include <cuda_runtime_api.h>\n"
         files["trial.cu"] = "#include <cuda_fp16.h>\n__global__ void trial() {}\n"
@@ -177,7 +184,7 @@ def _write_trial(target: Target, folder: Path) -> list[str]:
 def _write_sources(target: Target, folder: Path) -> list[str]:
     """Copies the bytes that the key was made from, so later edits cannot get in. Returns what to compile."""
     separate, joined = [], []
-    for name, content in _sources():
+    for name, content in target.sources:
         path = folder / "csrc" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -26,6 +26,8 @@ _CAUSE = re.compile(
     r"(?i:\b(error|fatal)\b)|not found|cannot (find|open|execute)|No such file|No space left"
     r"|Permission denied|undefined reference|multiple definition|out of memory|Killed"
 )
+_NO_MEMORY = re.compile(r"Killed|out of memory|memory exhausted|signal 9")
+_SIGKILL = 9  # The signal module has no such name on Windows, where this file is imported too.
 # Lines that only pass on another line's failure, or say where it happened.
 _NOT_A_CAUSE = re.compile(
     r"exit status|exit code|errors? (detected|generated)|compilation terminated|(warning|note)( #\S+)?:"
@@ -40,6 +42,7 @@ class CommandFailed(Exception):
         self.log = f"{shlex.join(result.args)}\n{result.stdout}"
         self.cause = cause_in(result.stdout) or f"{result.args[0]} ended with status {result.returncode}"
         self.is_source_error = result.returncode > 0 and _SOURCE_ERROR.search(result.stdout) is not None
+        self.may_lack_memory = result.returncode == -_SIGKILL or _NO_MEMORY.search(self.cause) is not None
         super().__init__(self.cause)
 
 
@@ -58,12 +61,19 @@ class Commands:
     link: list[str]
     libraries: list[str]
 
+    def with_torch_folders(self) -> "Commands":
+        """A separate step, because asking torch takes seconds, which only a real build should spend."""
+        headers, libraries = toolchain.torch_folders()
+        return replace(
+            self,
+            cxx=[*self.cxx, *(f"-isystem{folder}" for folder in headers)],
+            libraries=[*(f"-L{folder}" for folder in libraries), *self.libraries],
+        )
+
 
 def find_commands(cxx_flags: list[str], nvcc_flags: list[str], cuda: bool) -> Commands:
-    """The commands for this machine and this torch. They run in a folder that holds csrc/."""
+    """The commands for this machine, still without torch's folders. They run in a folder that holds csrc/."""
     compiler = toolchain.find_compiler()
-    home = Path(torch.__file__).parent
-    headers = [home / "include", home / "include/torch/csrc/api/include", toolchain.python_headers()]
     shared = ["-Icsrc", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     cxx = [
         *compiler,
@@ -72,12 +82,12 @@ def find_commands(cxx_flags: list[str], nvcc_flags: list[str], cuda: bool) -> Co
         "-fPIC",
         f"-DTORCH_EXTENSION_NAME={MODULE_NAME}",
         "-DTORCH_API_INCLUDE_EXTENSION_H",
-        *(f"-isystem{folder}" for folder in headers),
+        f"-isystem{toolchain.python_headers()}",
         *cxx_flags,
         *toolchain.compiler_specific_flags(compiler),
     ]
     link = [*compiler, "-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
-    libraries = [f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"]
+    libraries = ["-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"]
     if not cuda:
         return Commands(cxx, [], link, libraries)
 

@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,15 +12,13 @@ from pathlib import Path
 
 import torch
 
-from .toolchain import KernelsUnavailable, output_of
+from .toolchain import KernelsUnavailable, output_of, run_in_new_python
 
 # The driver compiles the newest PTX that its GPU can run. 75 is the oldest that CUDA 13 supports, and 80
 # adds the instructions that convert to bfloat16 and that clamp without losing a NaN.
 PTX_ARCHITECTURES = ("75", "80")
 
 _PRINT_CAPABILITIES = """
-import sys
-sys.path[:] = sys.argv[1:]
 import torch
 for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
     print("sm_%d%d" % torch.cuda.get_device_capability(index))
@@ -105,10 +102,5 @@ def _gencode_flags(machine_code: Iterable[str], ptx: Iterable[str]) -> list[str]
 
 
 def _visible_gpus() -> set[str]:
-    """Such as {"sm_90"}, and none if the driver cannot start.
-
-    Another process asks, because that initialises CUDA, after which this one could no longer fork.
-    """
-    command = [sys.executable, "-c", _PRINT_CAPABILITIES, *sys.path]
-    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
-    return set(result.stdout.split())
+    """Such as {"sm_90"}, and none if the driver cannot start."""
+    return set(run_in_new_python(_PRINT_CAPABILITIES).stdout.split())

@@ -1,5 +1,6 @@
-"""What this machine can build with: its instruction set and its C++ compiler."""
+"""What this machine can build with: its instruction set, its C++ compiler and torch's own files."""
 
+import json
 import os
 import platform
 import shlex
@@ -28,9 +29,15 @@ INSTRUCTION_SET_FLAGS = {
     "generic": "-DCPU_CAPABILITY=DEFAULT -DCPU_CAPABILITY_DEFAULT",
 }
 
+_PRINT_TORCH_FOLDERS = """
+import json
+from torch.utils import cpp_extension
+print(json.dumps([cpp_extension.include_paths(), cpp_extension.library_paths()]))
+"""
+
 
 def best_instruction_set() -> str:
-    """The widest one that torch itself uses here, so `ATEN_CPU_CAPABILITY` lowers ours too."""
+    """The widest instruction set that torch uses here, so `ATEN_CPU_CAPABILITY` lowers the kernels' too."""
     if platform.machine() in ("aarch64", "arm64"):
         return "neon"
     capability = torch.backends.cpu.get_cpu_capability().lower()
@@ -38,7 +45,7 @@ def best_instruction_set() -> str:
 
 
 def portable_instruction_set() -> str:
-    """The one for a binary that may be moved to another machine."""
+    """The instruction set for a binary that may be moved to another machine."""
     best = best_instruction_set()
     return "avx2" if best == "avx512" else best
 
@@ -69,11 +76,34 @@ def python_headers() -> Path:
     return headers
 
 
+def torch_folders() -> tuple[list[str], list[str]]:
+    """The folders of torch's headers and of its libraries, which differ between pip and conda."""
+    result = run_in_new_python(_PRINT_TORCH_FOLDERS)
+    if result.returncode != 0:
+        cause = result.stderr.strip().rpartition("\n")[2]
+        raise KernelsUnavailable(
+            f"torch.utils.cpp_extension could not say where torch's headers are ({cause})."
+        )
+    headers, libraries = json.loads(result.stdout.splitlines()[-1])
+    if not any(Path(folder, "torch", "library.h").is_file() for folder in headers):
+        raise KernelsUnavailable(
+            f"torch's C++ headers are not in {' or '.join(headers)}. Install torch again, with its headers."
+        )
+    # Naming a system folder again would put it before the C++ library's own headers, which then fail.
+    return [folder for folder in headers if folder != "/usr/include"], libraries
+
+
+def run_in_new_python(code: str) -> subprocess.CompletedProcess[str]:
+    """For questions to torch that initialise CUDA, after which this process could no longer fork."""
+    command = [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]\n{code}", *sys.path]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+
+
 def compiler_specific_flags(compiler: list[str]) -> list[str]:
     """Flags for compiling only: left unlinked, the OpenMP calls bind to the runtime that torch loaded."""
     if sys.platform == "darwin":
         return ["-Xpreprocessor", "-fopenmp"]
-    # On Linux that runtime is GNU's, which clang cannot target, and two runtimes disagree on thread numbers.
+    # On Linux torch loads GNU's OpenMP, which clang cannot target. Two runtimes disagree on thread numbers.
     if "clang" in output_of(*compiler, "--version"):
         return []
     # Unless it schedules before allocating registers, GCC spills the interleaved vectors.

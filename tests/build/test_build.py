@@ -8,8 +8,9 @@ import time
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
-from stand_in import ROOT, script
+from stand_in import ROOT, script, stand_in_torch
 
 import tanhexp_cuda
 from tanhexp_cuda._native import loader as real_loader
@@ -73,6 +74,7 @@ def test_first_import_compiles_and_later_ones_do_not_until_torch_changes(
     assert "for torch 2.99.0" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_ranks_that_import_together_after_a_killed_build_compile_once(checkout, tmp_path):
     started = tmp_path / "started"
     # This compiler outlives the process that started it, until `started` is deleted.
@@ -101,17 +103,30 @@ def test_ranks_that_import_together_after_a_killed_build_compile_once(checkout, 
     assert len(checkout.cached("*.so")) == 1 and not checkout.cached("*.build-*")
 
 
+@pytest.mark.slow
 def test_torch_and_the_compiler_may_have_spaces_in_their_paths(checkout, tmp_path, monkeypatch):
     moved = tmp_path / "My Projects"
     monkeypatch.setenv("CXX", str(script(moved / "c++", 'exec c++ "$@"')))
     (moved / "torch").symlink_to(Path(torch.__file__).parent)
-    monkeypatch.setattr(torch, "__file__", str(moved / "torch" / "__init__.py"))
+    monkeypatch.syspath_prepend(moved)
+    checkout.reuses_torch_folders = False
     checkout.write(
         "csrc/cpu/answer.cpp",
         "#include <c10/core/DeviceType.h>\nint answer() { return c10::DeviceTypeName(c10::kCPU).size(); }",
     )
     loader = checkout.load()
     assert (loader.extension.answer, loader.KERNEL_DEVICES) == (len("CPU"), real_loader.KERNEL_DEVICES)
+
+
+def test_headers_are_taken_from_where_torch_says_as_in_conda(checkout, cpu_torch, tmp_path, monkeypatch):
+    headers, libraries = toolchain.torch_folders()
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include" / "only_here.h").write_text("constexpr int kAnswer = 9;")
+    headers = [str(tmp_path / "include"), "/usr/include", *headers]
+    answers = f"include_paths = lambda: {headers}\nlibrary_paths = lambda: {libraries}"
+    stand_in_torch(checkout, monkeypatch, tmp_path / "site", answers)
+    checkout.write("csrc/cpu/answer.cpp", "#include <only_here.h>\nint answer() { return kAnswer; }")
+    assert checkout.load().extension.answer == 9
 
 
 def test_the_compiler_may_be_a_command_with_arguments(checkout, cpu_torch, monkeypatch):

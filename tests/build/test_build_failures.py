@@ -1,5 +1,7 @@
 """A build that fails names its cause, and is remembered only if it would fail again."""
 
+import errno
+import fcntl
 import os
 import re
 import shutil
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from stand_in import needs_nvcc, only_warning, script
+from stand_in import needs_nvcc, only_warning, script, stand_in_torch
 
 from tanhexp_cuda._native import compilers, toolchain
 
@@ -27,6 +29,37 @@ def test_a_cache_that_cannot_be_written_is_named(checkout):
     checkout.cache.write_text("a file where the folder should be")
     message = only_warning(checkout.load(), "cpu")
     assert str(checkout.cache) in message and "TORCH_EXTENSIONS_DIR" in message
+
+
+@pytest.mark.parametrize(
+    ("cpp_extension", "cause"),
+    [
+        ("include_paths = library_paths = lambda: ['/absent']", "torch's C++ headers are not in /absent"),
+        ("import absent_module", "No module named 'absent_module'"),
+    ],
+)
+def test_a_torch_without_its_build_files_is_named(checkout, tmp_path, monkeypatch, cpp_extension, cause):
+    stand_in_torch(checkout, monkeypatch, tmp_path / "site", cpp_extension)
+    assert cause in checkout.build()
+
+
+def refuse_flock(monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+
+
+@pytest.mark.filterwarnings("ignore:flock")
+def test_a_file_system_without_flock_still_builds(checkout, monkeypatch):
+    refuse_flock(monkeypatch, errno.ENOSYS)
+    assert checkout.build() in checkout.cached("*.so")
+
+
+def test_a_file_system_that_refuses_locks_is_named(checkout, monkeypatch):
+    refuse_flock(monkeypatch, errno.ENOLCK)
+    message = checkout.build()
+    assert os.strerror(errno.ENOLCK) in message and "TORCH_EXTENSIONS_DIR" in message
 
 
 def test_a_damaged_binary_is_named(checkout, cpu_torch):
@@ -57,6 +90,7 @@ def test_a_passing_fault_is_named_and_not_remembered(checkout, tmp_path, monkeyp
     message = checkout.build()
     (log,) = checkout.cached("*.log")
     assert cause in message and "next import will try again" in message and str(log) in message
+    assert ("MAX_JOBS" in message) == ("kill" in failure.lower())
     mended.touch()
     assert checkout.build() in checkout.cached("*.so")
 

@@ -5,6 +5,7 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import pytest
 import torch
 
 from tanhexp_cuda._native import loader as real_loader
@@ -29,6 +30,7 @@ def test_an_isolated_build_ships_the_sources_and_nothing_left_from_before(checko
         assert {member.name.partition("/csrc/")[2] for member in archive if member.isfile()} == {"", *sources}
 
 
+@pytest.mark.slow
 def test_a_build_that_sees_torch_ships_a_binary(checkout, tmp_path, monkeypatch, capsys):
     wheel = checkout.distribute("wheel")
     assert "none-any" not in wheel.name

@@ -9,14 +9,17 @@ import subprocess
 import sys
 import uuid
 import warnings
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 
 from tanhexp_cuda._native import loader as real_loader
+from tanhexp_cuda._native import toolchain
 
 ROOT = Path(__file__).resolve().parents[2]
+_torch_folders = cache(toolchain.torch_folders)
 
 needs_nvcc = pytest.mark.skipif(
     "cuda" not in real_loader.KERNEL_DEVICES, reason="needs nvcc and a CUDA build of torch"
@@ -52,6 +55,8 @@ int has_cuda() { return 1; }
 class Checkout:
     """The real builder and loader, with stand-in sources and a cache of their own."""
 
+    reuses_torch_folders = True  # Asking torch takes seconds at each build.
+
     def __init__(self, folder):
         # Every path has a space, and characters that mean something to a shell.
         self.root = folder / "Ann's $5 checkout"
@@ -80,6 +85,8 @@ class Checkout:
         name = f"stand_in_{uuid.uuid4().hex}"
         sys.modules[name] = type(sys)(name)
         sys.modules[name].__path__ = [str(package or self.package)]
+        if self.reuses_torch_folders:
+            importlib.import_module(f"{name}._native.toolchain").torch_folders = _torch_folders
         return importlib.import_module(f"{name}._native.{module}")
 
     def start(self, code, **options):
@@ -133,3 +140,12 @@ def only_warning(loader, *devices):
             assert not loader.has_kernels(torch.device(device))
     assert len(caught) == 1
     return str(caught[0].message)
+
+
+def stand_in_torch(checkout, monkeypatch, folder, cpp_extension):
+    """Has the builder's questions answered by a torch in `folder` with this `torch.utils.cpp_extension`."""
+    (folder / "torch" / "utils").mkdir(parents=True)
+    (folder / "torch" / "__init__.py").touch()
+    (folder / "torch" / "utils" / "cpp_extension.py").write_text(cpp_extension)
+    monkeypatch.syspath_prepend(folder)
+    checkout.reuses_torch_folders = False
