@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from torch.autograd import forward_ad
 MISSING: list[str] = []
 
 HookTable = dict[int, Callable[..., Any]]
+_Result = TypeVar("_Result")
 
 
 def _private(path: str) -> Any:
@@ -42,6 +43,8 @@ tree_leaves = _private("torch.utils._pytree:tree_leaves")
 are_func_transforms_active: Callable[[], bool] = _private("torch._C:_are_functorch_transforms_active")
 _current_graph_task_id = _private("torch._C:_current_graph_task_id")
 _has_any_global_hook = _private("torch.nn.modules.module:_has_any_global_hook")
+# A context in which the `__torch_function__` of tensor subclasses is not called.
+without_subclass_overrides = _private("torch._C:DisableTorchFunctionSubclass")
 
 _EVAL_FRAME = "torch._C._dynamo.eval_frame"
 _set_code_exec_strategy = _private(f"{_EVAL_FRAME}:set_code_exec_strategy")
@@ -78,6 +81,22 @@ def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def is_make_fx_tracing() -> bool:
+    module = sys.modules.get("torch.fx.experimental.proxy_tensor")  # Importing the module is slow.
+    return module is not None and module.get_proxy_mode() is not None
+
+
+def add_to_compile_cache_keys(name: str, value: str) -> None:
+    """Makes `value` part of the key of every graph that this thread compiles from now on.
+
+    The public `cache_key_tag` belongs to the user, and also names the profile of dynamic shapes.
+    """
+    from torch._inductor import config  # Slow to import.
+
+    if config.unsafe_marked_cacheable_functions.get(name) != value:
+        config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, name: value}
+
+
 def call_with_side_effects(function: Callable[..., None], *arguments: object) -> None:
     """torch 2.11 refuses any write within a compiled checkpoint(), even one that is undone there."""
     if torch.compiler.is_dynamo_compiling():
@@ -87,7 +106,7 @@ def call_with_side_effects(function: Callable[..., None], *arguments: object) ->
         function(*arguments)
 
 
-def constant_under_compile(function: Callable[..., str]) -> Callable[..., str]:
+def constant_under_compile(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
