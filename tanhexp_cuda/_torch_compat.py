@@ -7,6 +7,7 @@ read, and the feature that needs it raises an error that names it.
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from types import CodeType
 from typing import Any, NoReturn, TypeVar
@@ -95,6 +96,13 @@ def add_to_compile_cache_keys(name: str, value: str) -> None:
 
     if config.unsafe_marked_cacheable_functions.get(name) != value:
         config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, name: value}
+
+
+def without_donated_buffers() -> AbstractContextManager[object]:
+    """Lets a compiled backward run again on one graph."""
+    from torch._functorch import config  # Slow to import.
+
+    return config.patch(donated_buffer=False)
 
 
 def call_with_side_effects(function: Callable[..., None], *arguments: object) -> None:
