@@ -5,14 +5,15 @@ Fixed forms are to be compared with Mish, and learned ones with PReLU.
 
 from collections.abc import Sequence
 
-from benchmarks.cases import FORMS, Case
-from benchmarks.command import kernel_parser, run_cases
+from benchmarks.report import with_report
+from tanhexp_cuda.bench.cases import FORMS, Case
+from tanhexp_cuda.bench.command import kernel_parser, run_cases
 
 _SHAPE = (8, 16)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = kernel_parser(__doc__, ["formula", "mish", "prelu"], ["both"], seconds=0.1)
+    parser = with_report(kernel_parser(__doc__, ["formula", "mish", "prelu"], ["both"], seconds=0.1))
     cases = [
         Case("plain", form, _SHAPE, "float32", module=module, inference=inference)
         for inference in (False, True)

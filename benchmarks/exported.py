@@ -13,12 +13,13 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from benchmarks import timing
-from benchmarks.check import check_close
-from benchmarks.command import positive, recording, timing_parser
-from benchmarks.contenders import Formula
-from benchmarks.results import Row
+from benchmarks.report import with_report
 from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, replace_activations
+from tanhexp_cuda.bench import timing
+from tanhexp_cuda.bench.check import check_close
+from tanhexp_cuda.bench.command import positive, recording, timing_parser
+from tanhexp_cuda.bench.contenders import Formula
+from tanhexp_cuda.bench.results import Row
 
 _FORMS = {"fixed": TanhExp, "per_channel": LazyLearnableTanhExp}
 _COLUMNS = ("runtime", "batch", "size", "form", "variant", "nodes", "milliseconds")
@@ -64,17 +65,17 @@ def compare(form: str, options: argparse.Namespace) -> list[Row]:
         run = functools.partial(session.run, None, {"x": x.numpy()})
         check_close(f"the output of the export ({form}, {variant})", torch.from_numpy(run()[0]), exact)
         jobs[variant], nodes[variant] = timing.Job(run), len(proto.graph.node)
-    times = timing.wall_seconds(jobs, x.device, options.seconds)
+    times = timing.wall_times(jobs, x.device, options.seconds)
     runtime = f"onnxruntime {onnxruntime.__version__}"
     shared = {"runtime": runtime, "batch": options.batch_size, "size": options.size, "form": form}
     return [
-        shared | {"variant": variant, "nodes": nodes[variant], "milliseconds": round(time * 1e3, 3)}
+        shared | {"variant": variant, "nodes": nodes[variant], "milliseconds": round(time.seconds * 1e3, 3)}
         for variant, time in times.items()
     ]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = timing_parser(__doc__, seconds=1, devices=["cpu"])
+    parser = with_report(timing_parser(__doc__, seconds=1, devices=["cpu"]))
     add = parser.add_argument
     add("--form", nargs="+", choices=_FORMS, default=_FORMS)
     add("--batch-size", type=positive, default=1)

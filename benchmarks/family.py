@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import plots
+from benchmarks.support import plots
 from tanhexp_cuda import tanhexp
 
 _MEMBERS = [(1.0, 0.0), (0.5, 0.0), (3.0, 0.0), (1.0, 0.3), (1.0, -0.5)]  # alpha and a

@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from benchmarks import timing
-from benchmarks.command import compiling_parser, positive, precompile, recording
-from benchmarks.networks import CLASSES, NETWORKS, VARIANTS, make_variant
-from benchmarks.results import Row
+from benchmarks.report import with_report
+from benchmarks.support.networks import CLASSES, NETWORKS, VARIANTS, make_variant
+from tanhexp_cuda.bench import timing
+from tanhexp_cuda.bench.command import compiling_parser, positive, precompile, recording
+from tanhexp_cuda.bench.results import Row
 
 MODES = ("eager", "compiled")
 
@@ -67,13 +68,13 @@ def compare(network: str, mode: str, options: argparse.Namespace) -> list[Row]:
     jobs = {variant: timing.Job(trainer.step) for variant, trainer in trainers.items()}
     # Long turns let the host queue one step while the device runs the last, as in real training.
     turn_seconds = 0.1 if options.device == "cuda" else 0.02
-    times = timing.wall_seconds(jobs, torch.device(options.device), options.seconds, turn_seconds)
+    times = timing.wall_times(jobs, torch.device(options.device), options.seconds, turn_seconds)
     shared = {"model": network, "batch": options.batch_size, "dtype": options.dtype, "mode": mode}
     return [
         shared
         | {
             "variant": variant,
-            "milliseconds": round(times[variant] * 1e3, 3),
+            "milliseconds": round(times[variant].seconds * 1e3, 3),
             "peak_bytes": trainer.peak_bytes(),
             "first_loss": round(trainer.first_loss, 4),
         }
@@ -88,7 +89,7 @@ def compile_variant(network_and_variant: tuple[str, str], options: argparse.Name
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = compiling_parser(__doc__, seconds=0.5)
+    parser = with_report(compiling_parser(__doc__, seconds=0.5))
     parser.epilog = "variants:\n" + "\n".join(f"  {name:12} {text}" for name, text in VARIANTS.items())
     add = parser.add_argument
     add("--model", nargs="+", choices=NETWORKS, default=NETWORKS)

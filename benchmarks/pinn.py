@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from tqdm import trange
 
 import tanhexp_cuda
-from benchmarks import timing
-from benchmarks.check import check_close
-from benchmarks.command import device_parser, positive, recording
-from benchmarks.contenders import Formula
-from benchmarks.results import Row
+from benchmarks.report import with_report
+from tanhexp_cuda.bench import timing
+from tanhexp_cuda.bench.check import check_close
+from tanhexp_cuda.bench.command import device_parser, positive, recording
+from tanhexp_cuda.bench.contenders import Formula
+from tanhexp_cuda.bench.results import Row
 
 _WIDTH, _DEPTH = 64, 4
 _VISCOSITY, _FRONT_SPEED = 0.2, 0.5
@@ -114,7 +115,7 @@ def solve(options: argparse.Namespace) -> list[Row]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = device_parser(__doc__)
+    parser = with_report(device_parser(__doc__))
     parser.add_argument("--points", type=positive, help="default: 131072 on CUDA, 4096 on the CPU")
     parser.add_argument("--steps", type=positive, default=300, help="of Adam (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0)

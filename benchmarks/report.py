@@ -9,29 +9,28 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks import model_tables, plots, tables
-from benchmarks.cases import PHASES
-
-ENVIRONMENT = ("benchmark", "device", "hardware", "threads", "torch", "backend")
+from benchmarks.support import model_tables, plots, tables
+from tanhexp_cuda.bench import table
+from tanhexp_cuda.bench.cases import PHASES
+from tanhexp_cuda.bench.command import KERNEL_KEYS
+from tanhexp_cuda.bench.results import ENVIRONMENT
 
 
 class Kind(NamedTuple):
     """How one benchmark is shown. `keys` are the columns that identify a timing."""
 
-    keys: list[str]
+    keys: Sequence[str]
     table: Callable[[pd.DataFrame], str]
     draw: Callable[[pd.DataFrame, Axes], None] | None
     legend: str
 
 
-_KERNEL_KEYS = ["case", "phase", "contender"]
 _MODEL_KEYS = ["model", "batch", "dtype", "mode", "variant"]
-_RATIOS = "Under a peer's name: its time over ours."
 _KINDS = {
-    "kernels": Kind(_KERNEL_KEYS, tables.kernels, plots.kernels, _RATIOS),
-    "calls": Kind(_KERNEL_KEYS, tables.calls, plots.kernels, "Wall time."),
-    "uses": Kind(_KERNEL_KEYS, tables.uses, plots.kernels, "Memory is the peak, beyond the inputs."),
-    "sweep": Kind(_KERNEL_KEYS, tables.sweep, plots.sweep, _RATIOS),
+    "kernels": Kind(KERNEL_KEYS, tables.kernels, plots.kernels, table.RATIOS_LEGEND),
+    "calls": Kind(KERNEL_KEYS, tables.calls, plots.kernels, "Wall time."),
+    "uses": Kind(KERNEL_KEYS, tables.uses, plots.kernels, "Memory is the peak, beyond the inputs."),
+    "sweep": Kind(KERNEL_KEYS, tables.sweep, plots.sweep, table.RATIOS_LEGEND),
     "models": Kind(_MODEL_KEYS, model_tables.models, plots.models, "One training step."),
     "pinn": Kind(["points", "steps", "form", "variant"], model_tables.pinn, None, "Burgers' equation."),
     "exported": Kind(["batch", "size", "form", "variant"], model_tables.exported, None, "MobileNetV2."),
@@ -41,15 +40,26 @@ _KINDS = {
 
 def markdown(rows: pd.DataFrame) -> str:
     """One table for each benchmark and machine in the rows."""
-    return "\n\n".join(
-        f"{title}. {kind.legend}\n\n{kind.table(group)}" for title, kind, group in _groups(rows)
-    )
+    parts = []
+    for title, kind, group in _groups(rows):
+        parts.append(f"{title}. {kind.legend}")
+        if len(timed := _timed(group)):
+            parts.append(kind.table(timed))
+        parts += table.notes(tables.records(group), kind.keys)
+    return "\n\n".join(parts)
+
+
+def with_report(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Makes a timing command end with its tables, and gives it --plot."""
+    parser.add_argument("--plot", type=Path, help="draw the results into this image")
+    parser.set_defaults(show=lambda rows, options: show(pd.DataFrame(rows), options.plot))
+    return parser
 
 
 def show(rows: pd.DataFrame, plot: Path | None) -> None:
     """Prints the tables, and draws a panel for each that has a plot."""
     print(f"\n{markdown(rows)}", flush=True)
-    panels = [(title, kind.draw, group) for title, kind, group in _groups(rows) if kind.draw]
+    panels = [(title, kind.draw, group) for title, kind, group in _groups(_timed(rows)) if kind.draw]
     if plot is None or not panels:
         return
     lines = [group.case.nunique() if draw is plots.kernels else 0 for _, draw, group in panels]
@@ -64,13 +74,16 @@ def show(rows: pd.DataFrame, plot: Path | None) -> None:
     plots.save(figure, plot)
 
 
+def _timed(rows: pd.DataFrame) -> pd.DataFrame:
+    """A row with a note has no time."""
+    return rows[rows.note.isna()] if "note" in rows else rows
+
+
 def _groups(rows: pd.DataFrame) -> Iterator[tuple[str, Kind, pd.DataFrame]]:
     for _, group in rows.groupby(list(ENVIRONMENT), sort=False):
         first = group.iloc[0]
         kind = _KINDS[first.benchmark.split()[0]]
-        threads = f", {first.threads} thread(s)" if first.device == "cpu" else ""
-        title = f"{first.benchmark}: {first.hardware}{threads}, torch {first.torch}, backend {first.backend}"
-        yield title, kind, group.drop_duplicates(kind.keys, keep="last")
+        yield table.title(first), kind, group.drop_duplicates(list(kind.keys), keep="last")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

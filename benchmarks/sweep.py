@@ -2,7 +2,7 @@
 
 The cases cover every op, form and dtype, functions and modules, eager and compiled, training and
 inference, real and awkward shapes, views, odd gradients, and saturated or far negative input.
-Some take a higher derivative, a transform of torch.func, or no kernels.
+Some take a higher derivative, a transform of torch.func, no kernels, or a subclass of Tensor.
 The best peer is the faster of the formula and torch.compile of it. A case's name gives the
 options that repeat it in benchmarks.kernels.
 """
@@ -15,13 +15,20 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.cases import DTYPES, FORMS, GRADIENTS, LAYOUTS, OPS, USES, VALUES, Case, parse_shape
-from benchmarks.command import kernel_parser, positive, run_cases
+import torch
+
+from benchmarks.report import with_report
+from tanhexp_cuda.bench.cases import DTYPES, FORMS, GRADIENTS, LAYOUTS, OPS, USES, VALUES, Case, parse_shape
+from tanhexp_cuda.bench.command import kernel_parser, positive, run_cases
 
 SHAPES_FILE = Path(__file__).with_name("shapes.csv")
 
 _CHANNELS = (1, 2, 3, 8, 17, 58, 64, 100, 256, 768, 1000, 4096, 11008, 50257)
-_MOST_ELEMENTS_OF_OTHER_USES = {"cpu": 4e6, "cuda": 5e7}  # the formula holds dozens of tensors
+_BYTES_PER_ELEMENT = 128  # the formula in float64, with its inputs
+_SHARE_FOR_OTHER_USES = {
+    "cpu": 0.25,
+    "cuda": 0.05,
+}  # of the most elements: the formula holds dozens of tensors
 _DRAWS_PER_CASE = 2000
 # For each mean. With fewer, a norm's first or second derivative is mostly rounding error.
 _MIN_NORM_VALUES = {"first": 8, "no_kernels": 8, "second": 64}
@@ -31,6 +38,7 @@ def random_cases(options: argparse.Namespace) -> list[Case]:
     """Distinct cases that meet the options, with sizes spread evenly on a log scale."""
     generator = random.Random(options.seed)
     cases: dict[Case, None] = {}
+    most_for_other_uses = _SHARE_FOR_OTHER_USES[options.device] * _most_elements(options.device)
     for _ in range(_DRAWS_PER_CASE * options.count):
         try:
             case = _draw_case(generator, options)
@@ -39,13 +47,19 @@ def random_cases(options: argparse.Namespace) -> list[Case]:
         if (
             options.min_elements <= case.elements <= options.max_elements
             and (case.dense or not options.dense)
-            and (case.use == "first" or case.elements <= _MOST_ELEMENTS_OF_OTHER_USES[options.device])
+            and (case.use == "first" or case.elements <= most_for_other_uses)
             and (not case.normalises or case.values_per_mean >= _MIN_NORM_VALUES[case.use])
         ):
             cases[case] = None
         if len(cases) == options.count:
             return list(cases)
     raise ValueError(f"only {len(cases)} cases meet these options")
+
+
+def _most_elements(device: str) -> int:
+    if device == "cpu":
+        return 16 * 10**6
+    return min(10**9, torch.cuda.get_device_properties(device).total_memory // _BYTES_PER_ELEMENT)
 
 
 def _draw_case(generator: random.Random, options: argparse.Namespace) -> Case:
@@ -74,6 +88,7 @@ def _draw_case(generator: random.Random, options: argparse.Namespace) -> Case:
         inference=generator.random() < 0.2,
         inplace=op in ("plain", "bias") and generator.random() < 0.15,
         use=usually_first(options.use, 0.6),
+        subclass=generator.random() < 0.15,
         **groups,
     )
 
@@ -103,12 +118,12 @@ def _model_shapes() -> list[tuple[tuple[int, ...], int]]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     peers = ["floor", "formula", "compiled", "gelu", "mish", "prelu", "one_thread", "tenth"]
-    parser = kernel_parser(__doc__, peers, ["both"], seconds=0.02)
+    parser = with_report(kernel_parser(__doc__, peers, ["both"], seconds=0.02))
     add = parser.add_argument_group("cases").add_argument
     add("--seed", type=int, default=0)
     add("--count", type=positive, default=100, help="default: %(default)s")
     add("--min-elements", type=positive, default=1)
-    add("--max-elements", type=positive, help="default: 1e9 on CUDA, 16e6 on the CPU")
+    add("--max-elements", type=positive, help="default: what fits the GPU, up to 1e9; 16e6 on the CPU")
     add("--op", nargs="+", choices=OPS, default=("plain", *OPS), help="repeat one to draw it more")
     add("--form", nargs="+", choices=FORMS, default=FORMS)
     add("--dtype", nargs="+", choices=DTYPES, default=DTYPES)
@@ -117,7 +132,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--compiled-share", type=float, default=0.1, help="of cases that compile our op (default: 0.1)")
     add("--list", action="store_true", help="only print the cases")
     options = parser.parse_args(arguments)
-    options.max_elements = options.max_elements or (10**9 if options.device == "cuda" else 16 * 10**6)
+    options.max_elements = options.max_elements or _most_elements(options.device)
     try:
         cases = random_cases(options)
     except ValueError as error:

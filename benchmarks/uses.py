@@ -11,20 +11,21 @@ benchmarks.pinn and benchmarks.exported time two more uses, on whole models.
 
 from collections.abc import Sequence
 
-from benchmarks.cases import DTYPES, FORMS, USES, Case, parse_shape
-from benchmarks.command import kernel_parser, run_cases
+from benchmarks.report import with_report
+from tanhexp_cuda.bench.cases import DTYPES, FORMS, USES, Case
+from tanhexp_cuda.bench.command import kernel_parser, run_cases, sizes
 
 _FUSED_OPS = ("bias", "gate", "batch_norm", "group_norm")
 _USES_OF_FUSED_OPS = ("second", "no_kernels")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = kernel_parser(__doc__, ["formula"], ["both"], seconds=0.1)
+    parser = with_report(kernel_parser(__doc__, ["formula"], ["both"], seconds=0.1))
     add = parser.add_argument_group("cases").add_argument
     add("--use", nargs="+", choices=USES, default=USES)
     add("--form", nargs="+", choices=FORMS, default=("fixed", "per_channel"))
     add("--dtype", choices=DTYPES, default="float32")
-    add("--shape", type=parse_shape, help="default: 256x64x32x32 on CUDA, 8x64x32x32 on the CPU")
+    add("--shape", type=sizes, help="default: 256x64x32x32 on CUDA, 8x64x32x32 on the CPU")
     options = parser.parse_args(arguments)
     shape = options.shape or (256 if options.device == "cuda" else 8, 64, 32, 32)
     try:

@@ -2,6 +2,8 @@
 
 Exits with 1 if a result is out of bounds, a device has no kernels, torch.compile does not reach them,
 or this release of torch lacks something that the package needs.
+
+`python -m tanhexp_cuda bench` times shapes of your own; see its --help.
 """
 
 import argparse
@@ -14,6 +16,8 @@ from . import _torch_compat, backend
 from ._native import loader
 from ._self_check import compiling, derivatives, every_input, speed
 from ._self_check.calls import DTYPES, Finding
+from .bench import kernels
+from .bench.timing import NOISE_WARNING
 
 _FAILURES_SHOWN = 20
 
@@ -55,11 +59,21 @@ def check(device: torch.device) -> list[str]:
     if problem:
         failures.insert(0, f"{device}, torch.compile: {problem}")
 
+    _print_speed(device)
+    return failures
+
+
+def _print_speed(device: torch.device) -> None:
     title = f"forward + backward, float32 {'x'.join(map(str, speed.SHAPES[device.type]))}"
     print(f"\n  {title:<42}{'tanhexp':>10}{'formula':>10}{'speed-up':>10}")
+    any_noisy = False
     for form, ours, typed in speed.timings(device):
-        print(f"  {form:<42}{ours:7.3f} ms{typed:7.3f} ms{typed / ours:9.1f}x", flush=True)
-    return failures
+        noisy = ours.noisy or typed.noisy
+        any_noisy |= noisy
+        ratio = "noisy" if noisy else f"{typed.seconds / ours.seconds:.1f}x"
+        print(f"  {form:<42}{ours.seconds * 1e3:7.3f} ms{typed.seconds * 1e3:7.3f} ms{ratio:>10}", flush=True)
+    if any_noisy:
+        print(f"  Some timings are {NOISE_WARNING}")
 
 
 def _print_worst(findings: list[Finding]) -> None:
@@ -76,7 +90,15 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    argparse.ArgumentParser(prog="python -m tanhexp_cuda", description=__doc__).parse_args(arguments)
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser(
+        "python -m tanhexp_cuda", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("command", nargs="?", choices=["bench"], help="leave it out for the self-check")
+    # The rest of the arguments are the command's own.
+    if parser.parse_args(arguments[:1]).command:
+        kernels.main(arguments[1:])
+        return 0
     print(f"torch {torch.__version__}")
     present = devices()
     for device in present:

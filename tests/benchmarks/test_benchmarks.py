@@ -8,18 +8,10 @@ import pytest
 import torch
 
 import tanhexp_cuda
-from benchmarks import (
-    calls,
-    check,
-    family,
-    kernels,
-    models,
-    report,
-    sweep,
-    timing,
-    uses,
-)
-from benchmarks.cases import FORMS, LAYOUTS, OPS, USES, Case, make_tensors
+from benchmarks import calls, family, kernels, models, report, sweep, uses
+from tanhexp_cuda import functional
+from tanhexp_cuda.bench import check, timing
+from tanhexp_cuda.bench.cases import FORMS, LAYOUTS, OPS, USES, Case, make_tensors
 
 FUNCTIONS = {"plain": "tanhexp", "packed_gate": "tanhexp_glu", "batch_norm_add": "batch_norm_tanhexp"}
 
@@ -51,8 +43,8 @@ def compile_without_inductor(monkeypatch):
 
 def spoil(monkeypatch, op, change):
     """Passes the result of the op's public function through `change`."""
-    right = getattr(tanhexp_cuda, FUNCTIONS[op])
-    monkeypatch.setattr(tanhexp_cuda, FUNCTIONS[op], lambda *args, **kwargs: change(right(*args, **kwargs)))
+    right = getattr(functional, FUNCTIONS[op])
+    monkeypatch.setattr(functional, FUNCTIONS[op], lambda *args, **kwargs: change(right(*args, **kwargs)))
 
 
 def with_last_element(value):
@@ -260,7 +252,16 @@ def test_a_seed_fixes_the_sweep_and_it_covers_every_option(capsys):
         return capsys.readouterr().out
 
     assert listed(1) == listed(1) != listed(2)
-    flags = {"module", "compiled", "inference", "inplace", "saturated", "left_tail", "gradient=stride_0"}
+    flags = {
+        "module",
+        "compiled",
+        "inference",
+        "inplace",
+        "subclass",
+        "saturated",
+        "left_tail",
+        "gradient=stride_0",
+    }
     flags |= {f"use={use}" for use in USES[1:]}
     assert {*OPS, *FORMS, *LAYOUTS[1:], *flags} <= set(listed(1).split())
 

@@ -7,13 +7,9 @@ import pytest
 import torch
 from digits import write_digits
 
-from benchmarks import (
-    check,
-    mnist,
-    networks,
-    pinn,
-    timing,
-)
+from benchmarks import mnist, pinn
+from benchmarks.support import networks
+from tanhexp_cuda.bench import check, timing
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 
-from benchmarks.contenders import Formula
 from tanhexp_cuda import LazyLearnableTanhExp, fuse, replace_activations
+from tanhexp_cuda.bench.contenders import Formula
 
 VARIANTS = {
     "native": "the network's own activations: ReLU, Hardswish or SiLU",

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from benchmarks.tables import markdown
+from benchmarks.support.tables import markdown
 
 
 def models(rows: pd.DataFrame) -> str:

@@ -42,6 +42,10 @@ _PASSES = {
 Tensors = dict[str, Tensor]
 
 
+class Labelled(Tensor):
+    """A subclass with no dispatch of its own, like MONAI's MetaTensor and torchvision's tv_tensors."""
+
+
 @dataclass(frozen=True)
 class Case:
     """One call. `shape` is the output's; an impossible combination raises ValueError."""
@@ -60,6 +64,7 @@ class Case:
     inplace: bool = False
     use: str = "first"
     groups: int = 32  # of a GroupNorm
+    subclass: bool = False  # whether the inputs are `Labelled`
 
     def __post_init__(self) -> None:
         rank = len(self.shape)
@@ -84,6 +89,7 @@ class Case:
                 ),
                 "this use takes a gate's halves as two tensors": self.op == "packed_gate",
                 "PyTorch's norms are no reference for this use": self.normalises and self.use != "second",
+                "torch.func is given plain tensors": self.subclass and self.use in TRANSFORMS,
                 "torch.func is given functions, not modules": self.module and self.use in TRANSFORMS,
                 "vmap needs a batch dimension": mapped and self.channel_dim == 0,
             }
@@ -211,8 +217,12 @@ def make_tensors(case: Case, device: torch.device) -> Tensors:
         tensors |= {"weight": uniform(channels, 1.0), "bias": uniform(channels, case.centre)}
 
     for name, tensor in tensors.items():
-        is_input = name in ("x", "other")
-        tensors[name] = tensor.detach().requires_grad_() if is_input else nn.Parameter(tensor)
+        if name in ("x", "other"):
+            tensors[name] = (
+                tensor.as_subclass(Labelled if case.subclass else Tensor).detach().requires_grad_()
+            )
+        else:
+            tensors[name] = nn.Parameter(tensor)
     if case.normalises and not case.grouped:
         tensors |= {"mean": uniform(channels, 0.0), "var": uniform(channels, 1.0)}
 

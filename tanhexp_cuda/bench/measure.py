@@ -14,17 +14,17 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
-import torch._functorch.config
 from torch import Tensor
 
-from benchmarks import timing
-from benchmarks.cases import Case, Tensors, make_tensors
-from benchmarks.check import check
-from benchmarks.contenders import Layer, build
-from benchmarks.higher_order import higher_order_run
-from benchmarks.results import Row
-from benchmarks.timing import Job
-from tanhexp_cuda._native import loader
+from .._native import loader
+from .._torch_compat import without_donated_buffers
+from . import timing
+from .cases import Case, Tensors, make_tensors
+from .check import check
+from .contenders import Layer, build
+from .higher_order import higher_order_run
+from .results import Row
+from .timing import Job, Timing
 
 _CHAIN_LENGTH = 10
 _MAX_SETS = 16
@@ -40,6 +40,7 @@ def measure(
 ) -> list[Row]:
     """One row for each contender and phase. Raises WrongResult before timing a wrong result.
 
+    A peer that fails gets a row with a note in place of its time.
     With `profile`, each of our kernels gets a row too, as the contender of its own name.
     """
     contenders = _contenders(case, device, peers)
@@ -63,37 +64,47 @@ def measure(
         layers = [build(builder, variant, tensors) for tensors in sets]
         length = len(sets) if chained else 1
         runs = [
-            _chain(layers[start : start + length], sets[start], phase)
+            chained_run(layers[start : start + length], sets[start], phase)
             for start in range(0, len(sets), length)
         ]
         return Job(_in_turn(runs), len(sets), threads)
 
-    rows: list[Row] = []
+    def timed_rows(phase: str) -> Iterator[Row]:
+        jobs: dict[str, Job] = {}
+        times: dict[str, Timing] = {}
+        peaks: dict[str, int] = {}
+        for name in list(contenders):
+            try:
+                once = job(name, phase, set_count=1).run
+                once()  # compiles
+                peaks[name] = timing.peak_bytes(once, device)
+                if replayed:
+                    times[name] = Timing(timing.replay_seconds(job(name, phase), seconds))
+                else:
+                    jobs[name] = job(name, phase)
+            except Exception as error:
+                if name == "ours":
+                    raise
+                del contenders[name]
+                yield {"contender": name, "note": timing.failure_note(error)}
+        for name, time in (times or timing.wall_times(jobs, device, seconds)).items():
+            moved = sum(case.passes(phase)) * contenders[name].nbytes
+            yield {
+                "contender": name,
+                "clock": "device" if replayed else "wall",
+                "microseconds": round(time.seconds * 1e6, 3),
+                "gb_per_s": round(moved / time.seconds / 1e9, 3) if case.first_order else None,
+                "peak_bytes": peaks[name],
+                "noisy": time.noisy,
+            }
+        if profile and (phase != "both" or len(phases) == 1):
+            for name, kernel_time in timing.kernel_seconds(job("ours", phase), device).items():
+                yield {"contender": name, "clock": "profiler", "microseconds": round(kernel_time * 1e6, 3)}
+
+    phases = ["inference"] if case.inference else phases if case.first_order else ["both"]
     with _session(case, device, peers):
         check(case, input_sets(case)[0])
-        for phase in ["inference"] if case.inference else phases if case.first_order else ["both"]:
-            if replayed:
-                times = {n: timing.replay_seconds(job(n, phase), seconds) for n in contenders}
-            else:
-                times = timing.wall_seconds({n: job(n, phase) for n in contenders}, device, seconds)
-            for name, time in times.items():
-                moved = sum(case.passes(phase)) * contenders[name].nbytes
-                peak = timing.peak_bytes(job(name, phase, set_count=1).run, device)
-                rows.append(
-                    {
-                        "phase": phase,
-                        "contender": name,
-                        "clock": "device" if replayed else "wall",
-                        "microseconds": round(time * 1e6, 3),
-                        "gb_per_s": round(moved / time / 1e9, 3) if case.first_order else None,
-                        "peak_bytes": peak,
-                    }
-                )
-            if profile and phase != "both":
-                for name, time in timing.kernel_seconds(job("ours", phase), device).items():
-                    timed = {"clock": "profiler", "microseconds": round(time * 1e6, 3)}
-                    rows.append({"phase": phase, "contender": name, **timed})
-    return rows
+        return [{"phase": phase} | row for phase in phases for row in timed_rows(phase)]
 
 
 def compile_case(case: Case, device: torch.device, peers: Sequence[str]) -> None:
@@ -103,7 +114,7 @@ def compile_case(case: Case, device: torch.device, peers: Sequence[str]) -> None
             if name == "compiled" or (name == "ours" and case.compiled):
                 tensors = make_tensors(case, device)
                 phase = "inference" if case.inference else "both"
-                _chain([build(name, case, tensors)], tensors, phase)()
+                chained_run([build(name, case, tensors)], tensors, phase)()
 
 
 @contextmanager
@@ -114,7 +125,7 @@ def _session(case: Case, device: torch.device, peers: Sequence[str]) -> Iterator
     without_kernels = mock.patch.multiple(loader, extension=None, KERNEL_DEVICES=frozenset())
     # Timing backward alone repeats it on one graph, which donated buffers forbid.
     with (
-        torch._functorch.config.patch(donated_buffer=False),
+        without_donated_buffers(),
         torch.set_grad_enabled(not case.inference),
         timing.capturable(device),
         without_kernels if case.use == "no_kernels" else nullcontext(),
@@ -149,7 +160,8 @@ def _rotation(case: Case) -> int:
     return min(_MAX_SETS, math.ceil(4 * l2_bytes / case.nbytes))
 
 
-def _chain(layers: Sequence[Layer], tensors: Tensors, phase: str) -> Callable[[], object]:
+def chained_run(layers: Sequence[Layer], tensors: Tensors, phase: str) -> Callable[[], object]:
+    """A function that runs one phase of the layers, each feeding the next."""
     x, grad = tensors["x"], tensors["grad"]
     leaves = [x, *(leaf for layer in layers for leaf in layer.leaves.values())]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks.cases import Case, Tensors
-from benchmarks.contenders import build
+from .cases import Case, Tensors
+from .contenders import build
 
 _ORDERS = {"second": 2, "third": 3}
 _INPUTS = ("x", "other")

@@ -9,14 +9,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from benchmarks.cases import Case, Tensors
-from benchmarks.contenders import build
-from benchmarks.higher_order import higher_order_run
+from .cases import Case, Tensors
+from .contenders import build
+from .higher_order import higher_order_run
 
 _TOLERANCE = {"float16": 2**-8, "bfloat16": 2**-5, "float32": 1e-4, "float64": 1e-9}
 _SUM_TOLERANCE = 1e-5  # per term of a parameter's gradient
 _FULL_SIZE = ("x", "other", "grad", "direction", "output", "tangent")
-_PIECE = 2**26  # elements; the formula in float64 needs about 100 bytes for each
+_PIECE = 2**23  # elements; the formula in float64 needs about 100 bytes for each
 
 
 class WrongResult(Exception):
@@ -73,6 +73,8 @@ def _results(contender: str, case: Case, tensors: Tensors) -> Tensors:
     layer = build(contender, case, tensors)
     with torch.set_grad_enabled(not case.inference):
         output = layer.call(tensors["x"])
+    if type(output) is not type(tensors["x"]):
+        raise WrongResult(f"{case}: the output is a {type(output).__name__}, unlike the input")
     if case.inference:
         return {"output": output}
     leaves = {"x": tensors["x"], **layer.leaves}

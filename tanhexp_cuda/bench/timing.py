@@ -8,14 +8,25 @@ import math
 import os
 import platform
 import statistics
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+Kept = TypeVar("Kept")
+
+NOISE_WARNING = "too noisy to mean anything. Run again when the machine is idle."
+OUT_OF_MEMORY = "out of memory"
+
 _MIN_ROUNDS = 5
+_MAX_SPREAD = 0.25  # between the quartiles of a job's times, over their median
+_MIN_RUNNING_SHARE = 0.75  # of the wall time, in which the timing thread had a core
+_CACHE_MATTERS_BELOW = 0.1  # seconds for each run
+_MARK = "tanhexp_cuda::held"
+_LONGEST_NOTE = 200
 _MAX_REPLAYS = 15
 _PROFILED_RUNS = 5
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -29,6 +40,20 @@ class Job(NamedTuple):
     threads: int | None = None
 
 
+class Timing(NamedTuple):
+    """The median time of a call, and whether other work on the machine disturbed it."""
+
+    seconds: float
+    noisy: bool = False
+
+
+class MemoryUse(NamedTuple):
+    """Bytes of tensors, beyond those that existed before."""
+
+    held: int
+    peak: int
+
+
 def elapsed(run: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
     """Wall seconds until the device has finished that many runs."""
     _synchronize(device)
@@ -39,26 +64,34 @@ def elapsed(run: Callable[[], object], device: torch.device, repeats: int = 1) -
     return time.perf_counter() - start
 
 
-def wall_seconds(
+def wall_times(
     jobs: dict[str, Job], device: torch.device, seconds: float, turn_seconds: float = 0.004
-) -> dict[str, float]:
-    """Median wall time per call. The jobs take short turns, so that noise hits all alike."""
+) -> dict[str, Timing]:
+    """Wall time per call, over about `seconds` for each job. The jobs take turns, so noise hits all alike."""
 
-    def turn(job: Job, repeats: int) -> float:
+    def turn(job: Job, repeats: int, warm_up: bool) -> float:
         with cpu_threads(job.threads):
-            job.run()  # refills the caches that the previous job emptied
+            if warm_up:  # refills the caches that the previous job emptied
+                job.run()
             return elapsed(job.run, device, repeats) / repeats
 
-    first = {name: turn(job, 1) for name, job in jobs.items()}
-    repeats = {name: math.ceil(turn_seconds / first[name]) for name in jobs}
+    first = {name: turn(job, 1, warm_up=True) for name, job in jobs.items()}
     samples: dict[str, list[float]] = {name: [] for name in jobs}
-    deadline = time.perf_counter() + seconds * len(jobs)
+    start, running_at_start = time.perf_counter(), time.thread_time()
     for rounds in itertools.count(1):
         for name, job in jobs.items():
-            samples[name].append(turn(job, repeats[name]) / job.calls)
-        if rounds >= _MIN_ROUNDS and time.perf_counter() > deadline:
+            repeats = math.ceil(turn_seconds / first[name])
+            samples[name].append(turn(job, repeats, first[name] < _CACHE_MATTERS_BELOW) / job.calls)
+        wall = time.perf_counter() - start
+        if rounds >= _MIN_ROUNDS and wall >= seconds * len(jobs):
             break
-    return {name: statistics.median(times) for name, times in samples.items()}
+    # A core that is shared can slow every sample alike. On a GPU the thread waits for backward anyway.
+    shared_core = device.type == "cpu" and time.thread_time() - running_at_start < _MIN_RUNNING_SHARE * wall
+    timings = {}
+    for name, times in samples.items():
+        low, median, high = statistics.quantiles(times, method="inclusive")
+        timings[name] = Timing(median, shared_core or high - low > _MAX_SPREAD * median)
+    return timings
 
 
 def replay_seconds(job: Job, seconds: float) -> float:
@@ -102,18 +135,38 @@ def capturable(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.stream(_side_stream()) if device.type == "cuda" else nullcontext()
 
 
+def memory_use(first: Callable[[], Kept], then: Callable[[Kept], object], device: torch.device) -> MemoryUse:
+    """What is held once `first` has returned, and the most that is held during `then(first())`."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        kept = first()
+        held = torch.cuda.memory_allocated(device) - before
+        then(kept)
+        return MemoryUse(held, torch.cuda.max_memory_allocated(device) - before)
+    with _profile(profile_memory=True) as profile:
+        kept = first()
+        with torch.profiler.record_function(_MARK):
+            then(kept)
+        del kept  # The profiler remembers a block until it sees the block freed.
+    events = [event for event in profile.kineto_results.events() if event.name() in ("[memory]", _MARK)]
+    events.sort(key=lambda event: event.start_ns())
+    totals = list(itertools.accumulate(event.nbytes() for event in events))
+    return MemoryUse(totals[[event.name() for event in events].index(_MARK)], max(totals))
+
+
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     """The most tensor memory that `run` holds at once, beyond what existed before it."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        run()
-        return torch.cuda.max_memory_allocated() - before
-    with _profile(profile_memory=True) as profile:
-        run()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+    return memory_use(run, lambda _: None, device).peak
+
+
+def failure_note(error: Exception) -> str:
+    """One line on why something was not timed."""
+    # The CPU's allocator and CUDA's libraries raise plain RuntimeErrors.
+    signs = ("out of memory", "DefaultCPUAllocator", "ALLOC_FAILED")
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs):
+        return OUT_OF_MEMORY
+    return textwrap.shorten(f"failed: {type(error).__name__}: {error}", _LONGEST_NOTE)
 
 
 @contextmanager
@@ -155,4 +208,4 @@ def _side_stream() -> torch.cuda.Stream:
 
 def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(device)
