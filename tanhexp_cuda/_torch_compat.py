@@ -66,6 +66,7 @@ _require_attributes(
     *("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"),
     *("_is_full_backward_hook", "_compiled_call_impl"),
 )
+_require_attributes(nn.Conv1d, "_conv_forward")
 _require_attributes(nn.BatchNorm1d, "_check_input_dim")
 
 # Where this flag exists, the public function may be true under plain torch.compile too, as on torch 2.11.
@@ -185,6 +186,33 @@ def has_hooks(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or _has_any_global_hook()
     )
+
+
+def call_runs_more_than_forward(module: nn.Module) -> bool:
+    """Whether `module` has a hook, its own or a global one, or was compiled in place."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or _has_any_global_hook()
+    )
+
+
+def stored_tensor(module: nn.Module, name: str) -> Any:
+    """`getattr` for a name that the class does not define, without the slow lookup that fails first."""
+    if name not in module.__dict__:
+        if name in module._parameters:
+            return module._parameters[name]
+        if name in module._buffers:
+            return module._buffers[name]
+    return getattr(module, name)
+
+
+def convolve_method(convolution: Any) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """The method to which a convolution's `forward` passes its input, weight and bias."""
+    return convolution._conv_forward
 
 
 def hooks_of(module: nn.Module) -> Iterator[tuple[HookTable, int, Callable[..., Any]]]:
