@@ -43,6 +43,7 @@ tree_map_only = _private("torch.utils._pytree:tree_map_only")
 tree_leaves = _private("torch.utils._pytree:tree_leaves")
 are_func_transforms_active: Callable[[], bool] = _private("torch._C:_are_functorch_transforms_active")
 _current_graph_task_id = _private("torch._C:_current_graph_task_id")
+_top_saved_tensors_hooks = _private("torch._C._autograd:_top_saved_tensors_default_hooks")
 _has_any_global_hook = _private("torch.nn.modules.module:_has_any_global_hook")
 # A context in which the `__torch_function__` of tensor subclasses is not called.
 without_subclass_overrides = _private("torch._C:DisableTorchFunctionSubclass")
@@ -128,6 +129,23 @@ def compile_only_inlined(code: CodeType) -> None:
     """
     if not any(path.startswith(_EVAL_FRAME) for path in MISSING):
         _set_code_exec_strategy(code, _FrameExecStrategy(_SKIP_FRAME, _DEFAULT_FRAME))
+
+
+def never_compile(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Like `torch.compiler.disable`, for `function` and what it calls, without importing the compiler."""
+    if not any(path.startswith(_EVAL_FRAME) for path in MISSING):
+        _set_code_exec_strategy(function.__code__, _FrameExecStrategy(_SKIP_FRAME, _SKIP_FRAME))
+    return function
+
+
+def innermost_saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The pack and unpack hooks that autograd would use now."""
+    return _top_saved_tensors_hooks(False)
+
+
+def hide_from_selective_checkpointing(pack: Any, outer_hooks: object) -> None:
+    """Selective checkpointing then sees `outer_hooks`. On torch 2.16 it raises under any user's hooks."""
+    pack._checkpoint_internal, pack._user_hooks = True, outer_hooks
 
 
 def was_compiled_in_place(module: nn.Module) -> bool:
