@@ -12,6 +12,8 @@ class Traits(NamedTuple):
     """Whether Inductor reaches the memory floor on forms with no sums for each channel."""
     approximates_half_tanh: bool
     """Whether 16-bit input takes the hardware's tanh, which gives sech^2 only an absolute accuracy."""
+    filled_only_by_large_tensors: bool
+    """Whether a launch needs millions of elements before it is planned as in real training."""
     group_norm_keeps_layout: bool
     """Whether torch's GroupNorm gives a channels_last output for channels_last input."""
     group_norm_autocasts_to_float32: bool
@@ -22,6 +24,7 @@ CPU = Traits(
     fuses_convolution_bias=False,
     leaves_simple_forms_to_inductor=False,
     approximates_half_tanh=False,
+    filled_only_by_large_tensors=False,
     group_norm_keeps_layout=True,
     group_norm_autocasts_to_float32=False,
 )
@@ -29,6 +32,7 @@ CUDA = Traits(
     fuses_convolution_bias=True,
     leaves_simple_forms_to_inductor=True,
     approximates_half_tanh=True,
+    filled_only_by_large_tensors=True,
     group_norm_keeps_layout=torch.__version__ >= "2.15",
     group_norm_autocasts_to_float32=True,
 )

@@ -12,16 +12,16 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from .._bounds import AUTOGRAD_ORACLE_ERROR, BOUNDS, HALF_S_ERROR, SATURATED
+from .._native.traits import traits_of
 from . import calls
 from .calls import Finding, Layout, Tensors
 
 _EPS = 1e-5
-# By the bytes in an element. For float64 the limit is the oracle's own error near saturation.
-_ARITHMETIC_ERROR = {2: 1e-4, 4: 1e-5, 8: 1e-11}
-_HALF_S_ERROR = 1e-4  # absolute, in the first derivative of tanh for 16-bit input
-_SATURATED = 9  # from about here on, tanh is exactly 1 in float32 and s has no error
-_MOMENTS_GAIN = 4  # a norm's moments have an error of their own, which shifts every term the same way
-_GROWTH = 4  # of the bounds with each further derivative, whose terms are that much larger
+# A norm's moments have an error of their own, which shifts every term the same way.
+_MOMENTS_GAIN = 4
+# Each further derivative has terms that are this much larger, and so has its bound.
+_GROWTH = 4
 _ROWS = {2: "second derivatives", 3: "third derivatives"}
 _RANGES = {"x": (-6, 3), "weight": (1, 2), "var": (2, 4), "alpha": (0.5, 1.5), "a": (-0.5, 0.5)}
 # Mostly positive, so that an error common to all terms does not cancel in their sum.
@@ -30,7 +30,7 @@ _OTHER_RANGE = (-0.25, 1)
 
 def findings(device: torch.device) -> Iterator[Finding]:
     generator = torch.Generator(device).manual_seed(0)
-    layouts = calls.LAYOUTS + (calls.LARGE_LAYOUTS if device.type == "cuda" else ())
+    layouts = calls.LAYOUTS + (calls.LARGE_LAYOUTS if traits_of(device).filled_only_by_large_tensors else ())
     for turn, (op, form, layout) in enumerate(itertools.product(calls.OPS, calls.FORMS, layouts)):
         shapes: dict[str, tuple[int, ...]] = {n: layout.shape for n in calls.OPS[op] if n in calls.FULL_SIZE}
         shapes |= {name: (size,) for name, size in calls.parameter_sizes(op, form, layout.shape[1]).items()}
@@ -59,7 +59,8 @@ def _compare(
 ) -> Iterator[Finding]:
     order = len(directions)
     exact, sizes = _exact(op, tensors, directions)
-    error_from_s = _error_from_s(op, tensors, directions) if order == 1 and directions[0].is_cuda else {}
+    approximates_s = order == 1 and traits_of(directions[0].device).approximates_half_tanh
+    error_from_s = _error_from_s(op, tensors, directions) if approximates_s else {}
     gain = _MOMENTS_GAIN if calls.takes_moments(op) else 1
     for dtype, storage in itertools.product(calls.DTYPES, storages):
         wide = calls.arithmetic_type(dtype)
@@ -68,11 +69,12 @@ def _compare(
             {name: tensor.to(dtype if name in calls.FULL_SIZE else wide) for name, tensor in tensors.items()},
             [calls.stored(direction.to(dtype), layout, storage) for direction in directions],
         )
+        error = gain * max(BOUNDS[dtype].sum_error, AUTOGRAD_ORACLE_ERROR)
         shares = []
         for name, value in exact.items():
             # The terms of a first-order sum are never rounded to the input's dtype.
             rounding = 0 if value.ndim == 1 and order == 1 else torch.finfo(dtype).eps
-            relative = (rounding + gain * _ARITHMETIC_ERROR[dtype.itemsize]) * _GROWTH ** (order - 1)
+            relative = (rounding + error) * _GROWTH ** (order - 1)
             bound = relative * sizes[name] + (error_from_s.get(name, 0) if dtype.itemsize == 2 else 0)
             shares.append(((results[name] - value).abs() / bound).max())
         for name, share in zip(exact, torch.stack(shares).nan_to_num(math.inf).tolist(), strict=True):
@@ -107,8 +109,10 @@ def _error_from_s(op: str, tensors: Tensors, directions: list[Tensor]) -> Tensor
     """How far the documented absolute error of s can move each first derivative."""
 
     def only_the_error(argument: Tensor) -> Tensor:
-        """Its value is 0, and its derivative is the error."""
-        return (argument - argument.detach()) * (argument.abs() < _SATURATED) * _HALF_S_ERROR
+        """A stand-in for tanh whose value is 0, and whose derivative is the error of s."""
+        # The few terms just short of saturation need no allowance in a sum.
+        is_sloped = argument.abs() < math.floor(SATURATED)
+        return (argument - argument.detach()) * is_sloped * HALF_S_ERROR
 
     terms = _terms(op, tensors, directions, only_the_error)
     return _summed({name: term.abs() for name, term in terms.items()}, tensors)

@@ -12,11 +12,11 @@ from decimal import Decimal
 import torch
 from torch import Tensor
 
+from .._bounds import BOUNDS
 from . import calls
 from .calls import Finding
 
 _ROWS = ("value, ulp", "df/dx, ulp")
-_BOUNDS = {2: (1, 1), 4: (5, 12), 8: (5, 12)}  # for each row, by the bytes in an element
 _POINTS = {torch.float32: 2**16, torch.float64: 2**11}
 # Past these, exp(x) is 0 in float64, and tanh(exp(x)) is 1 to a million digits.
 _EXPONENT_RANGE = (-800, 15)
@@ -27,6 +27,7 @@ _NEUTRAL = {"up": 1, "residual": 0, "weight": 1, "bias": 0, "mean": 0, "var": 1,
 def findings(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
     points = _inputs(dtype).to(device)
     exact = _Exact(points)
+    bounds = BOUNDS[dtype].value_ulp, BOUNDS[dtype].slope_ulp
     ops = [op for op in calls.OPS if not calls.takes_moments(op)]  # no values make such a norm neutral
     for layout in calls.LAYOUTS:
         _, channels, length = layout.shape
@@ -47,7 +48,7 @@ def findings(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
             results = torch.stack([y.detach(), slope]).flatten(1)[:, : len(points)]
             errors, places = exact.errors_in_ulp(results).max(1)
             for row, bound, error, point in zip(
-                _ROWS, _BOUNDS[dtype.itemsize], errors.tolist(), points[places].tolist(), strict=True
+                _ROWS, bounds, errors.tolist(), points[places].tolist(), strict=True
             ):
                 yield Finding(
                     row, dtype, f"{op}, {form}, {layout.name}, {storage}, x={point!r}", error, bound

@@ -8,24 +8,12 @@ import mpmath
 import oracle
 import pytest
 import torch
-from comparison import (
-    HALF_RELATIVE_ERROR,
-    HALF_S_ERROR,
-    SATURATED,
-    arithmetic_type,
-    assert_within,
-    dtype_name,
-)
+from comparison import arithmetic_type, assert_within, dtype_name
 from forms import DTYPES
 
 import tanhexp_cuda
+from tanhexp_cuda._bounds import BOUNDS, HALF_RELATIVE_ERROR, HALF_S_ERROR, S_EPSILONS, SATURATED
 
-PROMISED_ULP = {
-    torch.float16: (1, 1),
-    torch.bfloat16: (1, 1),
-    torch.float32: (5, 12),
-    torch.float64: (5, 12),
-}
 PARAMETERS = [
     (0.5, 0.0),
     (1.0, 0.1),
@@ -136,7 +124,8 @@ def worst_errors(batches, function, alpha=1.0, a=0.0):
 
 
 def assert_promised(worst, dtype, label=""):
-    for what, (error, x), bound in zip(("f", "df/dx"), worst, PROMISED_ULP[dtype], strict=True):
+    bounds = BOUNDS[dtype].value_ulp, BOUNDS[dtype].slope_ulp
+    for what, (error, x), bound in zip(("f", "df/dx"), worst, bounds, strict=True):
         assert error <= bound, f"{label} {what} is {error:.2f} ulp off at x = {x!r}"
 
 
@@ -208,8 +197,8 @@ def test_each_term_of_the_parameter_gradients(device, path, alpha, a, dtype):
     x = x.double()
     _, u, _, _ = oracle.parts(x, alpha, a)
     for i, factor in enumerate([x * u * x, x.abs()]):
-        relative = 1e-5 if wide == torch.float32 else 1e-13
-        tolerance = relative * exact[i].abs() + allowed[i] + 4 * info.eps * factor
+        relative = BOUNDS[dtype].arithmetic_error
+        tolerance = relative * exact[i].abs() + allowed[i] + S_EPSILONS * info.eps * factor
         fits = exact[i].abs() < info.max / 2
         tolerance = tolerance.clamp(info.smallest_normal, info.max)
         assert_within(gradients[i][fits], exact[i][fits], tolerance[fits], ("alpha", "a")[i])

@@ -8,8 +8,7 @@ import oracle
 import pytest
 import torch
 from comparison import (
-    HALF_S_ERROR,
-    SATURATED,
+    approximates_s,
     arithmetic_type,
     assert_same_bits,
     assert_within,
@@ -19,6 +18,7 @@ from comparison import (
 from forms import DTYPES, FORMS
 
 from tanhexp_cuda import batch_norm_tanhexp, tanhexp, tanhexp_glu
+from tanhexp_cuda._bounds import BOUNDS, HALF_S_ERROR, HARDWARE_S_ERROR, SATURATED
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 each_form = pytest.mark.parametrize("form", FORMS, ids=str)
@@ -65,8 +65,7 @@ def test_first_order_at_any_finite_input(device, path, create_graph, dtype):
     x, alpha, a = (leaf.detach().double() for leaf in leaves)
     u = oracle.parts(x, alpha, a)[1]
     s_error = HALF_S_ERROR * (u + a < SATURATED).double()
-    is_approximate = device == "cuda" and dtype.itemsize == 2
-    slacks = {"df/dalpha": s_error * u * x * x, "df/da": s_error * x.abs()} if is_approximate else {}
+    slacks = {"df/dalpha": s_error * u * x * x, "df/da": s_error * x.abs()} if approximates_s(y) else {}
     for name, result, exact in zip(names, (y, *results), (value, *gradient.T), strict=True):
         fits = exact.abs() <= torch.finfo(result.dtype).max
         assert_right_where(fits, result, exact, dtype, leaves, name, slacks.get(name, 0))
@@ -216,7 +215,9 @@ def test_lanes_past_the_end_add_nothing_when_the_mean_is_huge(device, dtype, sha
     alpha, a = ones.clone().requires_grad_(), (0 * ones).requires_grad_()
     y = batch_norm_tanhexp(x, huge * ones, 0 * ones, bias=ones / 2, alpha=alpha, a=a)
     slopes = oracle.precise(0.5, 1, 0)[1][1:]
-    error = 1e-3 if x.is_cuda and dtype.itemsize == 2 else 1e-5  # s is 0.14 here, and may be 1e-4 off.
+    s = float(slopes[1]) / 0.5
+    error = BOUNDS[torch.float32].sum_error
+    error += HARDWARE_S_ERROR / s * approximates_s(x)
     for gradient, slope in zip(torch.autograd.grad(y.sum(), (alpha, a)), slopes, strict=True):
         assert gradient.tolist() == pytest.approx([float(slope) * x[:, 0].numel()] * shape[1], rel=error)
 
@@ -226,9 +227,10 @@ def test_lanes_past_the_end_add_nothing_when_the_mean_is_beyond_float16(device):
     weight = torch.ones(2, device=device, requires_grad=True)
     y = batch_norm_tanhexp(x, weight.detach() * 70_000, weight.detach() * 1e8, weight)
     expected = -701 * float(oracle.precise(-1, 1, 0)[1][0])
-    assert torch.autograd.grad(y.sum(), weight)[0].tolist() == pytest.approx(
-        [expected] * 2, rel=1e-3 if x.is_cuda else 1e-4
-    )
+    error = BOUNDS[x.dtype].sum_error
+    if approximates_s(x):
+        error += HARDWARE_S_ERROR * math.exp(-1) * 701 / abs(expected)  # Each term has x*u*s.
+    assert torch.autograd.grad(y.sum(), weight)[0].tolist() == pytest.approx([expected] * 2, rel=error)
 
 
 def test_subnormal_factor_of_a_normal_result(device, path):

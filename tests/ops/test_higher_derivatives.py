@@ -13,6 +13,7 @@ from harness import assert_matches, exact
 from transforms import TRANSFORMS, differentiable_part
 
 from tanhexp_cuda import tanhexp, tanhexp_glu
+from tanhexp_cuda._bounds import BOUNDS, HALF_S_ERROR, S_EPSILONS, SATURATED
 
 # Far left, through the bend, to saturation and far past where exp overflows.
 XS = [-2000, -700, -100, -80, -40, -12, -3, -1.0625, -0.25, 0, 0.125, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 5, 90, 800]
@@ -94,11 +95,11 @@ def test_against_mpmath(device, path, order, create_graph, dtype):
         # Past the saturation that the reference holds tanh to, and below the normal range, u*s counts as 0.
         tolerance += 1e-9 * (u > 20).double() + 1e7 * torch.finfo(wide).smallest_normal
         if dtype.itemsize == 2:
-            # The promise for the halves: s is 1e-4 off absolutely at first order, and sums 1e-4 relatively.
-            absolute = (x.detach().double().abs() * [u * alpha.abs(), x.abs() * u, 1][i]).detach() * (
-                u + a < 20
-            )
-            tolerance += 1e-4 * (magnitude + absolute * (order == 1))
+            # For the halves, s has an absolute error at first order alone.
+            factor_of_s = (x.double().abs() * [u * alpha.abs(), x.abs() * u, 1][i]).detach()
+            rounding_of_s = S_EPSILONS * torch.finfo(wide).eps * (u + a < 20)
+            s_error = torch.where(u + a < SATURATED, HALF_S_ERROR, rounding_of_s) * (order == 1)
+            tolerance += BOUNDS[dtype].sum_error * magnitude + s_error * factor_of_s
         fits = expected.abs() < info.max
         assert_within(result[fits], expected[fits], tolerance[fits], ("x", "alpha", "a")[i])
 

@@ -6,14 +6,13 @@ import oracle
 import torch
 from forms import ACTIVATIONS, along, groups_for
 
-# For inputs of order 1, by the type that the arithmetic is done in.
-ARITHMETIC_ERROR = {torch.float32: 1e-5, torch.float64: 1e-13}
-# With 16-bit input: of a parameter's sum, relative to its terms' magnitudes, and of s until t is exactly 1.
-HALF_SUM_ERROR = HALF_S_ERROR = 1e-4
-# Of u and t, relatively, before a result is rounded to 16 bits.
-HALF_RELATIVE_ERROR = 5e-5
-# Past this, tanh is exactly 1 in float32.
-SATURATED = 10
+from tanhexp_cuda._bounds import BOUNDS, HALF_S_ERROR, S_EPSILONS, SATURATED
+from tanhexp_cuda._native.traits import traits_of
+
+
+def approximates_s(x):
+    """Whether the kernels for x take s from the hardware's tanh, and so only to an absolute accuracy."""
+    return x.dtype.itemsize == 2 and traits_of(x.device).approximates_half_tanh
 
 
 def dtype_name(dtype):
@@ -112,7 +111,7 @@ def expectations(form, tensors, grad):
         normalised, gain = _normalisation(form, arguments)
         terms["weight"] = terms["bias"] * normalised
         terms["s in weight"] = terms["s in bias"] * normalised.abs()
-    error = ARITHMETIC_ERROR[arithmetic_type(x.dtype)]
+    error = BOUNDS[x.dtype].arithmetic_error
     expected = {}
     for name, value in exact.items():
         info = torch.finfo(x.dtype if name == "y" else arguments[name].dtype)
@@ -129,14 +128,11 @@ def expectations(form, tensors, grad):
             magnitudes = terms[name].abs() * gain
             shape = along(value, form.dim, magnitudes).shape
             # The second term is for short sums, where cancellation inside a term does not average out.
-            is_half = x.dtype.itemsize == 2
-            slack = (HALF_SUM_ERROR if is_half else error) * (
-                magnitudes + gain * value.numel() / magnitudes.numel()
-            )
-            if is_half and x.is_cuda:
+            slack = BOUNDS[x.dtype].sum_error * (magnitudes + gain * value.numel() / magnitudes.numel())
+            if approximates_s(x):
                 slack += HALF_S_ERROR * terms[f"s in {name}"] * terms["is_sloped"]
             if name == "alpha":
-                slack += 4 * torch.finfo(arithmetic_type(x.dtype)).eps * terms["s in alpha"]
+                slack += S_EPSILONS * torch.finfo(arithmetic_type(x.dtype)).eps * terms["s in alpha"]
             slack = slack.sum_to_size(shape).reshape(value.shape)
         expected[name] = value, rounding + slack
     return expected
