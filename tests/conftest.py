@@ -1,12 +1,13 @@
-"""Fixtures that choose the device and the implementation under test."""
+"""Fixtures that choose the device and the implementation under test.
+
+The package is not imported at the top, because `--emulate-cuda` must act before its first import.
+"""
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-import tanhexp_cuda
-from tanhexp_cuda._native import loader
-from tanhexp_cuda._ops import routing
+pytest_plugins = ["emulated_tests"]
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -26,6 +27,8 @@ settings.load_profile("seeded")
 
 def require_kernels(device):
     """The reference would pass most tests, and so hide a broken build."""
+    import tanhexp_cuda
+
     if tanhexp_cuda.backend(device) == "reference":
         pytest.fail(f"the {device} kernels did not load", pytrace=False)
     return device
@@ -60,14 +63,14 @@ def cuda(request):
 @pytest.fixture
 def without_kernels(device, monkeypatch):
     """Every call takes the reference, as on a machine with no compiler."""
-    monkeypatch.setattr(loader, "extension", None)
-    monkeypatch.setattr(loader, "KERNEL_DEVICES", frozenset())
+    monkeypatch.setattr("tanhexp_cuda._native.loader.extension", None)
+    monkeypatch.setattr("tanhexp_cuda._native.loader.KERNEL_DEVICES", frozenset())
 
 
 @pytest.fixture
 def compiled_as_large(monkeypatch):
     """Under torch.compile, cheap test tensors take the path of large ones."""
-    monkeypatch.setattr(routing, "SMALL_UNDER_COMPILE", 0)
+    monkeypatch.setattr("tanhexp_cuda._ops.routing.SMALL_UNDER_COMPILE", 0)
 
 
 @pytest.fixture(params=["kernels", "reference"])

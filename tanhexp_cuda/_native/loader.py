@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -27,7 +28,7 @@ def _import(binary: Path) -> ModuleType:
 
 
 def _load(target: build.Target) -> tuple[ModuleType, build.Target]:
-    portable = build.Target(toolchain.portable_instruction_set(), target.cuda)
+    portable = replace(target, instruction_set=toolchain.portable_instruction_set())
     installed = build.PACKAGE / portable.file_name
     if installed.exists():
         with contextlib.suppress(KernelsUnavailable):  # It may come from a newer system than this one.

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import emulated_build
 import pytest
 import torch
 from comparison import assert_matches_oracle, assert_same_bits, dtype_name, run, threads
@@ -13,11 +14,11 @@ from layouts import AWKWARD, Case, Layout, layouts, shapes
 from tanhexp_cuda import batch_norm_tanhexp, tanhexp, tanhexp_glu
 
 
-def combinations(device, name, parameters):
-    """Every form in every dtype; on the CPU, where the oracle is slow, the dtypes take turns."""
+def combinations(name, parameters, every_dtype):
+    """Every form, either in every dtype or with the dtypes taking turns."""
     forms = [form for form in FORMS if form.parameters == parameters]
     for turn, form in enumerate(forms, start=list(AWKWARD).index(name)):
-        for dtype in DTYPES if device == "cuda" else [DTYPES[turn % len(DTYPES)]]:
+        for dtype in DTYPES if every_dtype else [DTYPES[turn % len(DTYPES)]]:
             yield form, dtype
 
 
@@ -29,7 +30,8 @@ def assert_same_strides(y, x):
 @pytest.mark.parametrize("parameters", ["fixed", "learned", "per_channel"])
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_tensors(device, name, parameters):
-    for form, dtype in combinations(device, name, parameters):
+    """The CUDA kernels plan each dtype's launch differently."""
+    for form, dtype in combinations(name, parameters, device == "cuda" or emulated_build.is_installed()):
         tensors, grad = AWKWARD[name].inputs(form, device, dtype)
         with threads(3):
             results = run(form, tensors, grad)
@@ -40,7 +42,7 @@ def test_awkward_tensors(device, name, parameters):
 @pytest.mark.parametrize("name", AWKWARD)
 def test_bits_repeat(device, name, parameters):
     """Launches every kind of kernel with no oracle, which suits compute-sanitizer."""
-    for form, dtype in combinations(device, name, parameters):
+    for form, dtype in combinations(name, parameters, device == "cuda"):
         tensors, grad = AWKWARD[name].inputs(form, device, dtype)
         with threads(3):
             first, second = run(form, tensors, grad), run(form, tensors, grad)

@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 from comparison import (
-    HALF_SUM_ERROR,
+    approximates_s,
     assert_matches_oracle,
     assert_repeated_tile_matches_oracle,
     assert_within,
@@ -18,6 +18,7 @@ from forms import ACTIVATIONS, DTYPES, FORMS, Form, along
 from layouts import Case
 
 from tanhexp_cuda import batch_norm_tanhexp, tanhexp, tanhexp_glu
+from tanhexp_cuda._bounds import BOUNDS, HARDWARE_S_ERROR, SATURATED
 
 LEARNING = [form for form in FORMS if form.parameters != "fixed"]
 
@@ -64,25 +65,31 @@ def test_long_sums_of_equal_terms(device, path, planes, channels, dtype):
     sums = torch.autograd.grad(y, (bias, alpha, a), torch.ones_like(y))
     terms = oracle.closed_form(torch.full_like(a, -0.8125, dtype=torch.float64), 1.0, 0.0)[1:]
     for name, total, term in zip(("bias", "alpha", "a"), sums, terms, strict=True):
-        error = HALF_SUM_ERROR if dtype.itemsize == 2 else 1e-5
+        error = max(BOUNDS[dtype].sum_error, BOUNDS[total.dtype].sum_error)
         assert_within(total, count * term, error * count * term.abs(), name)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
 @pytest.mark.parametrize(("mean", "deviation"), [(0, 1), (0, 3), (1, 1), (2, 1), (1.5, 0.3)])
-def test_sums_of_halves_on_the_cpu_need_no_allowance_for_s(path, mean, deviation, dtype):
-    x = (torch.randn(20_000, 3) * deviation + mean).to(dtype)
-    alpha, a = (torch.tensor(v, requires_grad=True) for v in ([1.0, 0.5, 2.0], [0.0, 0.25, -0.25]))
-    sums = torch.autograd.grad(tanhexp(x, alpha, a), (alpha, a), torch.ones_like(x))
-    for total, terms in zip(
-        sums, oracle.closed_form(x.double(), alpha.detach(), a.detach())[2:], strict=True
-    ):
-        assert_within(total, terms.sum(0), HALF_SUM_ERROR * terms.abs().sum(0))
+def test_sums_of_halves_carry_no_error_of_s_but_the_hardwares(device, path, mean, deviation, dtype):
+    x = (torch.randn(20_000, 3, device=device) * deviation + mean).to(dtype)
+    alpha, a = torch.tensor([[1.0, 0.5, 2.0], [0.0, 0.25, -0.25]], device=device)
+    leaves = [alpha.clone().requires_grad_(), a.clone().requires_grad_()]
+    sums = torch.autograd.grad(tanhexp(x, *leaves), leaves, torch.ones_like(x))
+
+    is_approximate, x = approximates_s(x) and path == "kernels", x.double()
+    u = oracle.parts(x, alpha, a)[1]
+    s_error = HARDWARE_S_ERROR * is_approximate * (u + a < SATURATED)
+    exact = oracle.closed_form(x, alpha, a)[2:]
+    for total, terms, factor_of_s in zip(sums, exact, (x * x * u, x.abs()), strict=True):
+        tolerance = BOUNDS[dtype].sum_error * terms.abs() + s_error * factor_of_s
+        assert_within(total, terms.sum(0), tolerance.sum(0))
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
 @pytest.mark.parametrize("shape", [(40_000, 5), (2, 3, 33_333)], ids=str)
 @pytest.mark.parametrize("parameters", ["learned", "per_channel"])
+@pytest.mark.not_emulated
 def test_sums_on_any_number_of_threads(parameters, shape, count):
     form = Form("norm_residual", parameters)
     tensors, grad = Case(shape).inputs(form, "cpu", torch.float32)

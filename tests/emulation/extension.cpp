@@ -1,0 +1,34 @@
+// Replaces csrc/cpu/traversal.cpp in the emulated build, so that CPU tensors go through the CUDA kernels.
+
+#include <mutex>
+#include <vector>
+
+#include "cuda/context.h"
+#include "fibers.h"
+#include "kernel_traits.h"
+
+// The tests reach these two through ctypes.
+#pragma GCC visibility push(default)
+extern "C" {
+// So few that small tensors fill the GPU, and their threads take several steps.
+int emulated_multiprocessors = 4;
+int64_t emulated_launches() { return fibers::grids_run; }
+}
+#pragma GCC visibility pop
+
+namespace tanhexp {
+
+const KernelTraits kCpuTraits = kCudaTraits;
+
+void run_on_cpu(const AnyPass& pass, const Problem& problem) {
+  static std::mutex one_grid_at_a_time;
+  const std::lock_guard lock(one_grid_at_a_time);
+  std::vector<unsigned char> scratch;
+  const auto allocate = [&scratch](size_t bytes) {
+    scratch.assign(bytes, 0xff);  // These bytes are NaNs, so that reading what no thread wrote shows.
+    return scratch.data();
+  };
+  cuda::run(pass, problem, {nullptr, emulated_multiprocessors, allocate});
+}
+
+}  // namespace tanhexp
