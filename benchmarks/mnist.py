@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import tanhexp_cuda
-from benchmarks import plots
-from benchmarks.command import device_parser, positive, recording
-from benchmarks.contenders import Formula
 from benchmarks.papers.files import DataError
 from benchmarks.papers.image_files import MNIST_ADDRESS, read_idx
+from benchmarks.report import with_report
+from benchmarks.support import plots
+from tanhexp_cuda.bench.command import device_parser, positive, recording
+from tanhexp_cuda.bench.contenders import Formula
 
 VARIANTS = ("formula", "ours", "fused")
 
@@ -97,7 +98,7 @@ def plot(losses: pd.DataFrame, path: Path) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = device_parser(__doc__)
+    parser = with_report(device_parser(__doc__))
     parser.add_argument("data", nargs="?", type=Path, help="folder of the four .gz files (default: download)")
     parser.add_argument("--epochs", type=positive, default=2, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0)
@@ -118,7 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             results.add([{"variant": variant, **scores, "final_loss": final_loss, "largest_loss_gap": gap}])
     if image:
         plot(losses, image)
-    if (worst := results.frame().accuracy.min()) < options.min_accuracy:
+    if (worst := min(row["accuracy"] for row in results.rows)) < options.min_accuracy:
         raise SystemExit(f"a test accuracy of {worst:.2f}% is below {options.min_accuracy}%")
 
 

@@ -4,9 +4,10 @@ import re
 
 import pandas as pd
 
-from benchmarks import report, tables
+from benchmarks import report
 from benchmarks.suite.runner import FAILED, PASSED, Folder
 from benchmarks.suite.steps import SELF_CHECK, STEPS, Step
+from benchmarks.support import tables
 
 _LINES_OF_A_FAILURE = 30
 
