@@ -35,7 +35,7 @@ class Toolkit:
 
 
 def find_toolkit() -> Toolkit:
-    """The first toolkit with the same major version as torch's CUDA."""
+    """The first whole toolkit with the same major version as torch's CUDA."""
     major = str(torch.version.cuda).split(".")[0]
     rejected = {}
     for nvcc in _nvcc_candidates():
@@ -47,6 +47,10 @@ def find_toolkit() -> Toolkit:
         plan = output_of(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
         settings = dict(re.findall(r"^#\$ (\w+)=(.*)$", plan, re.MULTILINE))
         includes, libraries = (shlex.split(settings.get(name, "")) for name in ("INCLUDES", "LIBRARIES"))
+        # conda-forge's PyTorch brings such an nvcc, for Triton. Debian's nvcc names no folder at all.
+        if includes and not any(Path(flag[2:], "cuda_runtime_api.h").is_file() for flag in includes):
+            rejected[nvcc] = "without the CUDA runtime's headers"
+            continue
         # NVIDIA's wheels have no libcudart.so without the version, and 13.0's nvcc names lib64 for lib.
         libraries += [f"-L{settings['TOP']}/lib"] if "TOP" in settings else []
         return Toolkit(nvcc, includes, [*libraries, f"-l:libcudart.so.{major}"])

@@ -30,6 +30,8 @@ __MATHCALL(sinpi, , (_Mdouble_ __x));
 
 
 def fake_nvcc(home, release):
+    (home / "targets/include").mkdir(parents=True)
+    (home / "targets/include/cuda_runtime_api.h").touch()
     plan = f"""#$ TOP={home}\n#$ INCLUDES="-I{home}/targets/include"\n#$ LIBRARIES=  "-L{home}/lib64" """
     return script(home / "bin" / "nvcc", f"echo 'release {release}, V{release}.1'; echo '{plan}' >&2")
 
@@ -52,6 +54,18 @@ def test_the_nvcc_that_matches_torch_is_run_and_says_where_its_files_are(tmp_pat
         assert cuda_toolkit.find_toolkit() == expected
     monkeypatch.setattr(sys, "prefix", str(home))
     assert cuda_toolkit.find_toolkit() == expected
+
+
+def test_an_nvcc_without_headers_is_named_and_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "99.1")
+    bare = fake_nvcc(tmp_path / "conda", "99.1")
+    (tmp_path / "conda/targets/include/cuda_runtime_api.h").unlink()
+    monkeypatch.setattr(sys, "prefix", str(tmp_path / "conda"))
+    with pytest.raises(toolchain.KernelsUnavailable, match=f"{bare} is without the CUDA runtime's headers"):
+        cuda_toolkit.find_toolkit()
+    whole = fake_nvcc(tmp_path / "system", "99.0")
+    monkeypatch.setenv("PATH", str(whole.parent))
+    assert cuda_toolkit.find_toolkit().nvcc == str(whole)
 
 
 def test_users_of_cuda_12_are_given_the_manuals_commands(monkeypatch):
