@@ -13,6 +13,7 @@ from types import CodeType
 from typing import Any, NoReturn, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
@@ -69,6 +70,8 @@ _require_attributes(
 )
 _require_attributes(nn.Conv1d, "_conv_forward")
 _require_attributes(nn.BatchNorm1d, "_check_input_dim")
+if dist.is_available():
+    _require_attributes(dist.ProcessGroup, "_get_backend_name")
 
 # Where this flag exists, the public function may be true under plain torch.compile too, as on torch 2.11.
 _HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -255,3 +258,17 @@ def hooks_of(module: nn.Module) -> Iterator[tuple[HookTable, int, Callable[..., 
 def check_input_rank(norm: Any, x: Tensor) -> None:
     """Raises the norm's own error for an input with the wrong number of dimensions."""
     norm._check_input_dim(x)
+
+
+def all_gather_as_sync_batch_norm(row: Tensor, group: Any) -> Tensor:
+    """Every rank's row, stacked, by the collective that torch's SyncBatchNorm uses on the group's backend."""
+    ranks = dist.get_world_size(group)
+    if group._get_backend_name() == "gloo":  # torch.compile cannot trace the public `get_backend`.
+        rows = [torch.empty_like(row) for _ in range(ranks)]
+        dist.all_gather(rows, row, group)
+        return torch.stack(rows)
+    joined = row.new_empty(ranks * len(row))
+    # Newer releases of torch have renamed the collective.
+    gather = dist.all_gather_single if hasattr(dist, "all_gather_single") else dist.all_gather_into_tensor
+    gather(joined, row, group)
+    return joined.view(ranks, -1)
