@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-pytest_plugins = ["emulated_tests"]
+pytest_plugins = ["emulated_tests", "ranks"]
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 

@@ -1,14 +1,12 @@
 """Fused models on two gloo ranks over loopback, against one unfused process."""
 
 import copy
-import os
-import subprocess
-import sys
-from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from forwards import RESIDUAL, Block, Parts
+from ranks import RANKS, cpu_mesh
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -16,8 +14,6 @@ from torch.testing import assert_close
 from twins import fused_with, randomised
 
 from tanhexp_cuda import BatchNormTanhExp, TanhExp, fuse
-
-RANKS = 2
 
 
 class Stage(Parts):
@@ -50,7 +46,7 @@ def data_parallel(wrap):
 
 def sharded(model):
     for module in (*model, model):
-        fully_shard(module)
+        fully_shard(module, mesh=cpu_mesh())
     return model
 
 
@@ -66,19 +62,23 @@ def synchronised(sizes):
     assert_close(model.state_dict(), plain.state_dict())
 
 
-def test_two_ranks(device, tmp_path):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    command = [sys.executable, __file__, (tmp_path / "store").as_uri()]
-    ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(RANKS)]
-    assert [rank.wait() for rank in ranks] == [0] * RANKS
+def fused_in_ddp(model):
+    return DistributedDataParallel(fuse(model), find_unused_parameters=True)
 
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo", sys.argv[1], timedelta(seconds=120), RANKS, int(sys.argv[2]))
-    data_parallel(lambda model: DistributedDataParallel(fuse(model), find_unused_parameters=True))
-    data_parallel(lambda model: sharded(fuse(model)))
-    data_parallel(lambda model: fuse(sharded(model)))
-    synchronised([4, 2])
-    synchronised([6, 0])
-    dist.destroy_process_group()
+def fused_then_sharded(model):
+    return sharded(fuse(model))
+
+
+def sharded_then_fused(model):
+    return fuse(sharded(model))
+
+
+@pytest.mark.parametrize("wrap", [fused_in_ddp, fused_then_sharded, sharded_then_fused])
+def test_data_parallel(two_ranks, wrap):
+    two_ranks.run(data_parallel, wrap)
+
+
+@pytest.mark.parametrize("sizes", [[4, 2], [6, 0]], ids=["uneven", "one_rank_is_empty"])
+def test_synchronised_norms(two_ranks, sizes):
+    two_ranks.run(synchronised, sizes)

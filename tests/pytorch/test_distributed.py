@@ -1,18 +1,13 @@
-"""DDP, FSDP2 and DTensor on two gloo ranks over loopback, against one process.
+"""DDP, FSDP2 and DTensor on two gloo ranks over loopback, against one process."""
 
-Starting the ranks takes longer than any scenario, so one launch runs them all.
-"""
-
-import os
-import socket
 import subprocess
 import sys
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import oracle
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -31,7 +26,7 @@ from harness import (
     widened,
     with_gradients,
 )
-from torch.distributed.device_mesh import init_device_mesh
+from ranks import RANKS, cpu_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -40,7 +35,6 @@ import tanhexp_cuda
 from tanhexp_cuda._native import loader
 from tanhexp_cuda._ops import routing
 
-RANKS = 2
 UNEVEN = (5, 3, 3)
 
 
@@ -192,8 +186,8 @@ def dtensor_modules_keep_their_running_statistics(mesh):
         assert_matches(whole((y, *model.buffers())), (twin(*widened(inputs)), *twin.buffers()))
 
 
+@mock.patch.object(routing, "SMALL_UNDER_COMPILE", 0)
 def dtensor_under_compile(mesh):
-    routing.SMALL_UNDER_COMPILE = 0
     for form in (Form("bias_inplace", "learned"), Form("norm_residual", "per_channel")):
         for layout in layouts(form)[:2]:
             torch.compiler.reset()
@@ -204,6 +198,7 @@ def dtensor_under_compile(mesh):
             assert_on_kernels(names, form)
 
 
+@mock.patch.object(routing, "SMALL_UNDER_COMPILE", 0)
 def dtensor_statistics_updated_before_a_compiled_backward(mesh):
     form = Form("norm_eval", "fixed")
     inputs = overflowing(form, "cpu", shape=(4, 6, 5))
@@ -283,52 +278,58 @@ def synchronised_norm_sends_what_torch_does(mesh):
     assert_matches(summed, torch.cat((dz.sum((0, 2)), (dz * (x - mean[:, None])).sum((0, 2)))))
 
 
-def dtensor_without_kernels(mesh):
-    loader.extension, loader.KERNEL_DEVICES = None, frozenset()
+def dtensor_in_the_usual_layouts(mesh):
     for form in SAMPLE:
         for layout in layouts(form)[:2]:
             assert_sharded_form(form, mesh, *layout)
 
 
-SCENARIOS = [
-    ddp,
-    fsdp,
-    fsdp_with_a_bfloat16_policy,
-    fsdp_with_a_bfloat16_model,
-    dtensor_under_compile,  # First, so that the compiler is the one to meet the first DTensor.
-    dtensor_statistics_updated_before_a_compiled_backward,
-    dtensor_shards_reach_the_kernels,
-    dtensor_in_other_layouts,
-    dtensor_second_derivatives,
-    dtensor_third_derivatives,
-    dtensor_modules_keep_their_running_statistics,
-    synchronised_norm,
-    synchronised_norm_under_compile,
-    synchronised_norm_sends_what_torch_does,
-    dtensor_without_kernels,  # It takes them away for those that follow.
-    dtensor_third_derivatives,
-    synchronised_norm,
-]
+def on_the_mesh(scenario):
+    scenario(cpu_mesh())
 
 
-def run_rank(rank, store, scenarios):
-    os.environ["GLOO_SOCKET_IFNAME"] = next(
-        name for _, name in socket.if_nameindex() if name in ("lo", "lo0")
-    )
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    dist.init_process_group("gloo", store.as_uri(), timedelta(minutes=5), RANKS, rank)
-    mesh = init_device_mesh("cpu", (RANKS,))
-    for scenario in scenarios:
-        scenario(mesh)
-    dist.barrier()
-    dist.destroy_process_group()
+def without_kernels(scenario):
+    with mock.patch.multiple(loader, extension=None, KERNEL_DEVICES=frozenset()):
+        on_the_mesh(scenario)
 
 
-def test_two_ranks_match_one_process(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store", SCENARIOS), RANKS)
+def name_of(scenario):
+    return scenario.__name__
 
 
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        ddp,
+        fsdp,
+        fsdp_with_a_bfloat16_policy,
+        fsdp_with_a_bfloat16_model,
+        dtensor_under_compile,  # First, so that the compiler is the one to meet the first DTensor.
+        dtensor_statistics_updated_before_a_compiled_backward,
+        dtensor_shards_reach_the_kernels,
+        dtensor_in_other_layouts,
+        dtensor_second_derivatives,
+        dtensor_third_derivatives,
+        dtensor_modules_keep_their_running_statistics,
+        synchronised_norm,
+        synchronised_norm_under_compile,
+        synchronised_norm_sends_what_torch_does,
+    ],
+    ids=name_of,
+)
+def test_two_ranks_match_one_process(two_ranks, scenario):
+    two_ranks.run(on_the_mesh, scenario)
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize(
+    "scenario", [dtensor_in_the_usual_layouts, dtensor_third_derivatives, synchronised_norm], ids=name_of
+)
+def test_two_ranks_with_no_kernels_match_one_process(two_ranks, scenario):
+    two_ranks.run(without_kernels, scenario)
+
+
+@pytest.mark.not_emulated
 def test_importing_the_package_leaves_dtensor_unimported():
     """It would add seconds to every import."""
     code = "import sys, tanhexp_cuda; assert 'torch.distributed.tensor' not in sys.modules"
