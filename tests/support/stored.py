@@ -1,4 +1,4 @@
-"""The model in tests/fixtures. The pickles there name the classes below, so those must stay.
+"""The models in tests/fixtures. The pickles there name the classes below, so those must stay.
 
 To add a release, run `PYTHONPATH=. python tests/support/stored.py VERSION` on the oldest supported torch.
 """
@@ -60,20 +60,86 @@ def write(folder):
     torch.save(LazyLearnableTanhExp(alpha=0.5, learn="alpha", dim=-1), folder / "unsized.pt")
 
 
-def write_pretrained(folder):
-    """A converted transformers model, as `save_pretrained` writes it."""
-    import transformers
+class Autoencoder(nn.Module):
+    """Calls one `relu` from two methods: directly, through a helper that both use, and in a loop."""
 
-    config = transformers.GPT2Config(
-        vocab_size=8, n_positions=4, n_embd=4, n_layer=2, n_head=1, bos_token_id=0, eos_token_id=0
-    )
-    config.initializer_range = 1.0  # so that the activations show in the output
-    model, tokens = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[1, 5, 2, 7]])
-    activations = [LazyLearnableTanhExp, partial(TanhExp, alpha=0.5, a=0.25)]
-    scatter_coefficients(replace_activations(model, activations, example_inputs=tokens))
-    model.save_pretrained(folder)
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(5))
+        self.norm, self.relu, self.last = nn.BatchNorm1d(4), nn.ReLU(), nn.GELU()
+
+    def step(self, index, x):
+        return self.relu(self.layers[index](x))
+
+    def encode(self, x):
+        return self.step(1, self.relu(self.norm(self.layers[0](x))))
+
+    def decode(self, z):
+        for layer in self.layers[2:4]:
+            z = self.relu(layer(z))
+        return self.step(4, z)
+
+    def forward(self, x):
+        return self.last(self.decode(self.encode(x)))
+
+
+def shift_input(module, args):
+    return args[0] + 0.5
+
+
+def double_output(module, args, output):
+    return output * 2
+
+
+def write_per_call(folder):
+    """A module for each call, with its callers, and a module that inherited hooks."""
+    folder.mkdir()
+    model, x = Autoencoder().eval(), torch.randn(2, 4)
+    model.last.register_forward_pre_hook(shift_input)
+    model.last.register_forward_hook(double_output)
+    scatter_coefficients(replace_activations(model, LazyLearnableTanhExp, example_inputs=x))
     with torch.no_grad():
-        torch.save({"input": tokens, "output": model(tokens).logits}, folder / "example.pt")
+        outputs = {name: getattr(model, name)(x) for name in ("__call__", "forward", "encode", "decode")}
+    torch.save({"input": x, "outputs": outputs}, folder / "example.pt")
+    torch.save(model, folder / "model.pt")
+    torch.save(fuse(model, exclude="last"), folder / "fused_model.pt")
+
+
+class TwoNames(nn.Module):
+    """Holds each activation under a name that never runs: one before the name that does, and one after."""
+
+    def __init__(self):
+        super().__init__()
+        self.before = nn.ReLU()
+        self.all_modules = nn.Sequential(nn.Linear(4, 3), self.before, nn.Linear(3, 5), nn.GELU())
+        self.after = self.all_modules[3]
+
+    def forward(self, x):
+        return self.all_modules(x)
+
+
+def build_two_names(activation=LazyLearnableTanhExp):
+    return replace_activations(TwoNames(), activation, example_inputs=torch.ones(1, 4))
+
+
+def write_two_names(folder):
+    folder.mkdir()
+    x, outputs = torch.randn(2, 4), {}
+    for activation in (LearnableTanhExp, LazyLearnableTanhExp):
+        model = scatter_coefficients(build_two_names(activation))
+        torch.save(model.state_dict(), folder / f"{activation.__name__}.pt")
+        outputs[activation.__name__] = model(x).detach()
+    torch.save(model, folder / "model.pt")
+    torch.save({"input": x, "outputs": outputs}, folder / "example.pt")
+
+
+def write_all(folder):
+    import stored_transformers
+
+    write(folder)
+    write_per_call(folder / "per_call")
+    write_two_names(folder / "two_names")
+    stored_transformers.write(folder)
 
 
 def reopen(folder):
@@ -88,5 +154,4 @@ def reopen(folder):
 if __name__ == "__main__":
     import stored  # so that the pickles name this module, not __main__
 
-    stored.write(FIXTURES / sys.argv[1])
-    stored.write_pretrained(FIXTURES / sys.argv[1] / "pretrained")
+    stored.write_all(FIXTURES / sys.argv[1])
