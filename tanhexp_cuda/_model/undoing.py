@@ -1,4 +1,4 @@
-"""Running a model, and then undoing whatever that did to it."""
+"""Running a model, and then undoing the run's effects."""
 
 import copy
 import random
@@ -18,17 +18,14 @@ from torch.overrides import TorchFunctionMode
 from .._torch_compat import buffers_of, is_compiler_loaded, tree_leaves, tree_map_only
 
 ExampleInputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _TABLES = (dict, OrderedDict, defaultdict, list, set)
-_WRITING_OPERATORS = (
-    "__setitem__",
-    "__iadd__",
-    "__isub__",
-    "__imul__",
-    "__itruediv__",
-    "__idiv__",
-    "__ipow__",
-)
+# A lazy module keeps the size that it learns, and a scripted module has no tables to refill.
+_LEFT_AS_THEY_BECOME = (LazyModuleMixin, torch.jit.ScriptModule)
+_WRITING_OPERATORS = {
+    f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ipow")
+}
 
 
 def check_example(inputs: object) -> None:
@@ -39,19 +36,24 @@ def check_example(inputs: object) -> None:
         )
 
 
-def call_on_copies(model: nn.Module, inputs: ExampleInputs) -> Any:
-    """Copies, because a model may write to its inputs."""
-    # An input that refers to a part of the model goes on referring to it.
+def input_copier(model: nn.Module, inputs: ExampleInputs) -> Callable[[], Arguments]:
+    """A function that gives fresh `(args, kwargs)` at each call, because a model may write to its inputs."""
+    # An input that refers to a part of the model goes on referring to that part.
     copy_of = partial(_copy_of, kept={id(part): part for part in (*model.modules(), *model.parameters())})
-    if isinstance(inputs, Mapping):
-        return model(**tree_map_only(object, copy_of, dict(inputs)))
-    return model(*tree_map_only(object, copy_of, inputs if isinstance(inputs, tuple) else (inputs,)))
+    args = inputs if isinstance(inputs, tuple) else (inputs,)
+    arguments = ((), dict(inputs)) if isinstance(inputs, Mapping) else (args, {})
+    return partial(tree_map_only, object, copy_of, arguments)
+
+
+def call_on_copies(model: nn.Module, inputs: ExampleInputs) -> Any:
+    args, kwargs = input_copier(model, inputs)()
+    return model(*args, **kwargs)
 
 
 def _copy_of(value: object, kept: dict[int, Any]) -> object:
     if isinstance(value, Tensor):
         return value.clone()
-    # An object such as a key-value cache or a batch of graphs. One that holds a lock or a file has no copy.
+    # Objects such as a key-value cache are copied too, unless they hold a lock or a file.
     if hasattr(value, "__dict__") and not callable(value):
         with suppress(TypeError), _CloneInDeepcopy():
             return copy.deepcopy(value, dict(kept))
@@ -69,31 +71,35 @@ class _CloneInDeepcopy(TorchFunctionMode):
 
 @contextmanager
 def effects_undone(model: nn.Module) -> Iterator[None]:
-    """Undoes what happens to the attributes, children, buffers and weights, and to the random state."""
-    with ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
-        _keep_random_state(model, undo)
+    """`state_restored` for an eager run with no gradients, which also undoes writes to the weights."""
+    with torch.inference_mode(False), torch.no_grad(), state_restored(model), ExitStack() as undo:
         # Loading the compiler just to switch it off would take seconds.
         if is_compiler_loaded():
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        tensors: list[Tensor] = []
+        modules = [module for module in model.modules() if not isinstance(module, _LEFT_AS_THEY_BECOME)]
+        tensors: list[Tensor] = [p for module in modules for p in module.parameters(recurse=False)]
+        tensors += [value for module in modules for value in vars(module).values() if type(value) is Tensor]
+        with _UndoWrites(tensors, undo):
+            yield
+
+
+@contextmanager
+def state_restored(model: nn.Module) -> Iterator[None]:
+    """Puts back the random state, and each module's mode, attributes, children and buffers."""
+    with ExitStack() as undo:
+        _keep_random_state(model, undo)
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
-            # A lazy module keeps the size that it learns.
-            if isinstance(module, LazyModuleMixin | torch.jit.ScriptModule):
+            if isinstance(module, _LEFT_AS_THEY_BECOME):
                 continue
             attributes = vars(module)
             tables = [table for table in (attributes, *attributes.values()) if type(table) in _TABLES]
             undo.callback(_refill, tables, [table.copy() if table else () for table in tables])
-            # FSDP2 leaves the root's weights gathered, and must be told before they are put back.
+            # FSDP2 leaves the root's weights gathered, and must reshard before they are put back.
             if hasattr(type(module), "unshard"):
                 undo.callback(module.reshard)  # type: ignore[arg-type]
             buffers_of(module).update(tree_map_only(Tensor, torch.clone, dict(buffers_of(module))))
-            tensors += [
-                *module.parameters(recurse=False),
-                *(v for v in attributes.values() if type(v) is Tensor),
-            ]
-        with _UndoWrites(tensors, undo):
-            yield
+        yield
 
 
 def _keep_random_state(model: nn.Module, undo: ExitStack) -> None:
