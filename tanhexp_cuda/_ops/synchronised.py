@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._channels import cast, values_per_channel
+from .._torch_compat import all_gather_as_sync_batch_norm
 from ..reference import CAREFUL, Careful, Gradients, Lean
 from . import routing
 from .description import Arguments
@@ -27,9 +28,7 @@ class GroupRanks:
         self.group = group
 
     def gather(self, row: Tensor) -> Tensor:
-        rows = [torch.empty_like(row) for _ in range(dist.get_world_size(self.group))]
-        dist.all_gather(rows, row, self.group)
-        return torch.stack(rows)
+        return all_gather_as_sync_batch_norm(row, self.group)
 
     def sum(self, values: Tensor) -> Tensor:
         return _SumOverRanks.apply(values, self.group)

@@ -7,6 +7,7 @@ import sys
 import types
 from pathlib import Path
 
+import emulated_build
 import oracle
 import pytest
 import torch
@@ -49,11 +50,15 @@ def spoil(monkeypatch, change, name="tanhexp"):
     monkeypatch.setattr(functional, name, wrong)
 
 
+@pytest.mark.slow
 def test_it_passes_and_names_what_runs(device):
+    # Emulated, the large layouts would take ten minutes. The next test runs them for one op.
+    shorten = "from tanhexp_cuda._self_check import calls; calls.LARGE_LAYOUTS = ()\n"
     code = (
         "import runpy, sys, torch, tanhexp_cuda\n"
         "assert not torch.cuda.is_initialized() and 'torch.utils.cpp_extension' not in sys.modules\n"
         "sys.modules.update(dict.fromkeys(['pytest', 'hypothesis', 'pandas', 'benchmarks']))\n"
+        f"{shorten * emulated_build.is_installed()}"
         "runpy.run_module('tanhexp_cuda', run_name='__main__')"
     )
     root = Path(__file__).parents[2]
@@ -64,10 +69,16 @@ def test_it_passes_and_names_what_runs(device):
     assert result.stdout.count(" ok\n") == 7 * len(self_check.devices())
 
 
-def test_the_shapes_that_fill_a_gpu_pass_too(device, brief, monkeypatch):
-    monkeypatch.setattr(calls, "LAYOUTS", (calls.Layout("large", (2, 256, 1025), channels_last=True),))
-    monkeypatch.setattr(calls, "FORMS", ("learned",))
-    assert max(found.error for found in derivatives.findings(torch.device(device))) <= 1
+@pytest.mark.slow
+@pytest.mark.only_emulated
+def test_the_cuda_kernels_get_the_shapes_that_fill_a_gpu(device, monkeypatch):
+    monkeypatch.setattr(emulated_build.multiprocessors(), "value", 132)
+    monkeypatch.setattr(calls, "OPS", {"batch norm": calls.OPS["batch norm"]})
+    monkeypatch.setattr(calls, "FORMS", ("per channel",))
+    monkeypatch.setattr(calls, "LAYOUTS", ())
+    findings = list(derivatives.findings(torch.device(device)))
+    assert {found.where.split(", ")[2] for found in findings} == {"large planes", "large columns"}
+    assert max(found.error for found in findings) <= 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -260,6 +260,17 @@ def synchronised_norm_under_compile(mesh):
             assert_synchronised(Form("norm_residual", "per_channel"), [2, 3], compiled=True)
 
 
+def synchronised_norm_gathering_as_on_nccl(mesh):
+    """gloo can gather into one tensor too, so it shows that the rows arrive in the right places."""
+    torch.compiler.reset()
+    with (
+        mock.patch.object(dist.ProcessGroup, "_get_backend_name", lambda _: "nccl"),
+        mock.patch.object(dist, "all_gather", side_effect=AssertionError("gathered into a list")),
+    ):
+        for compiled in (False, True):
+            assert_synchronised(Form("norm", "per_channel"), [1, 4], compiled=compiled)
+
+
 def synchronised_norm_sends_what_torch_does(mesh):
     """One collective each way, so that a rank that runs nn.SyncBatchNorm itself stays in step."""
     x = (torch.randn(4, 3, 5) * 3 + 1).requires_grad_()
@@ -313,6 +324,7 @@ def name_of(scenario):
         dtensor_modules_keep_their_running_statistics,
         synchronised_norm,
         synchronised_norm_under_compile,
+        synchronised_norm_gathering_as_on_nccl,
         synchronised_norm_sends_what_torch_does,
     ],
     ids=name_of,
