@@ -1,8 +1,9 @@
-// What the ops' eager entry points share. Those reach the dispatcher faster than torch.ops does. Each returns
-// None, having done nothing, unless its arguments are valid plain tensors and numbers on a device with
-// kernels. Python then checks the call, and routes it.
+// What the ops' eager entry points share. An entry point reaches the dispatcher faster than torch.ops does.
+// It returns None, having done nothing, unless its arguments are valid plain tensors and numbers on a device
+// with kernels. Python then checks the call, and routes it.
 #pragma once
 
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -14,14 +15,24 @@ namespace tanhexp {
 namespace py = pybind11;
 using torch::jit::Stack;
 
+// A subclass that only carries metadata counts as plain once its __torch_function__ has taken the call and
+// passed it on, with the subclasses' overrides switched off. That method then wraps the result.
+inline bool is_plain_tensor(py::handle object) {
+  if (THPVariable_CheckExact(object.ptr())) return true;
+  return at::impl::PythonTorchFunctionTLS::get_disabled_state() != at::impl::ENABLED &&
+         THPVariable_Check(object.ptr()) &&
+         !THPVariable_Unpack(object.ptr()).unsafeGetTensorImpl()->is_python_dispatch();
+}
+
 // Converts Python arguments, and remembers whether all of them were plain.
 class Parser {
  public:
   bool plain() const { return plain_; }
 
   OptionalTensor tensor(py::handle object) {
-    if (!THPVariable_CheckExact(object.ptr())) {
-      plain_ &= object.is_none();
+    if (object.is_none()) return std::nullopt;
+    if (!is_plain_tensor(object)) {
+      plain_ = false;
       return std::nullopt;
     }
     // torch.func wraps a fake tensor in a plain one. Reading its sizes here would fix them, or raise.
@@ -55,7 +66,7 @@ class Parser {
   }
 
   std::pair<OptionalTensor, double> coefficient(py::handle object) {
-    if (THPVariable_CheckExact(object.ptr())) return {tensor(object), 0.0};
+    if (!PyFloat_Check(object.ptr()) && is_plain_tensor(object)) return {tensor(object), 0.0};
     return {std::nullopt, number(object)};
   }
 

@@ -59,7 +59,8 @@ def sum_except(terms: Tensor, *kept: int) -> Tensor:
     # One dimension is summed pairwise; several at once are summed serially, which drifts.
     trailing = max(kept) + 1
     if terms.dim() > trailing + 1 and not is_distributed(terms):
-        terms = terms.flatten(trailing)
+        # The vmap behind `is_grads_batched=True` has no rule for `flatten`.
+        terms = terms.reshape(*terms.shape[:trailing], math.prod(terms.shape[trailing:]))
     for dim in reversed(range(terms.dim())):
         if dim not in kept:
             terms = terms.sum(dim)

@@ -1,8 +1,10 @@
 """The public functions.
 
 An eager call goes straight to the extension, which returns None for whatever it does not handle: a tensor
-subclass, a device with no kernel, a bad argument. Those calls, and compiled ones, go to the op's description
-in `_ops/`, which checks them and chooses between the kernels and the reference.
+subclass, a device with no kernel, a bad argument. A subclass's `__torch_function__` then gets the whole call,
+and usually makes it again with the overrides switched off, which the extension accepts. The remaining calls,
+and compiled ones, go to the op's description in `_ops/`, which checks them and chooses between the kernels
+and the reference.
 """
 
 from typing import Any

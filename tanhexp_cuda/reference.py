@@ -4,9 +4,10 @@ The names p, u, t and s, and D(n) for the n-th derivative in x, are those of `cs
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from ._channels import Coefficient, along, cast, summed_for, widened
 from ._torch_compat import is_exporting
 
 Gradients = dict[str, Tensor]
+
+_aten = torch.ops.aten
 
 # exp() is exactly 0 at the lower bound, and still finite at the upper.
 _EXPONENT_BOUNDS = {torch.float32: (-110.0, 88.7), torch.float64: (-750.0, 709.7)}
@@ -33,19 +36,20 @@ class Term(NamedTuple):
     order: int = 0
 
 
-class Careful:
-    """As accurate as the kernels, and autograd may differentiate it to any order. The others derive from it.
-
-    Results are in z's dtype or wider.
-    """
+class Formula:
+    """One way to compute a term and its gradients. Results are in z's dtype or wider."""
 
     differentiable = True
+    """Whether autograd may record the ops of `value`."""
 
     def value(self, term: Term) -> Tensor:
-        return derivative(term) if term.order else _times(_careful_value(term), term.up)
+        raise NotImplementedError
 
     def gradients(self, term: Term, grad: Tensor, wanted: Collection[str]) -> Gradients:
-        """Those of "z", "up", "alpha" and "a" that are wanted."""
+        """The wanted ones among the gradients of "z", "up", "alpha" and "a".
+
+        By default they are the values of other terms, so autograd can differentiate them again.
+        """
         gradients = {}
         if "z" in wanted:
             gradients["z"] = self._times_gradient(term._replace(order=term.order + 1), grad)
@@ -53,6 +57,12 @@ class Careful:
             gradients["up"] = self.value(term._replace(up=grad))
         names = [name for name in ("alpha", "a") if name in wanted]
         return gradients | (self.coefficient_gradients(term, grad, names) if names else {})
+
+    def deferred_gradients(
+        self, make_term: Callable[[], Term], grad: Tensor, wanted: Collection[str]
+    ) -> Gradients:
+        """`gradients`, for a term with no `up` whose z takes work that some formulas can spare."""
+        return self.gradients(make_term(), grad, wanted)
 
     def _times_gradient(self, term: Term, grad: Tensor) -> Tensor:
         if term.up is None:
@@ -67,7 +77,14 @@ class Careful:
         return {name: summed_for(getattr(term, name), terms[name], term.dim) for name in names}
 
 
-class Clamped(Careful):
+class Careful(Formula):
+    """As accurate as the kernels, for any order of derivative, in the term or by autograd."""
+
+    def value(self, term: Term) -> Tensor:
+        return derivative(term) if term.order else _times(_careful_value(term), term.up)
+
+
+class Clamped(Formula):
     """The formula as one would type it, with a cap on the exponent: for exports, and for Inductor to fuse."""
 
     def value(self, term: Term) -> Tensor:
@@ -86,95 +103,142 @@ class Clamped(Careful):
 
 
 class Kept(NamedTuple):
-    """What a lean forward leaves for backward, besides the inputs: at most one of these."""
+    """What a lean forward leaves for backward besides the inputs: t and u, or df/dz and perhaps f."""
 
     t: Tensor | None = None
+    u: Tensor | None = None
     slope: Tensor | None = None
+    value: Tensor | None = None
 
 
 NOTHING_KEPT = Kept()
 
+# Stands in for the module `torch`, but each function writes its result over its first argument.
+_OVERWRITING = SimpleNamespace(
+    **{name: getattr(Tensor, f"{name}_") for name in ("abs", "add", "clamp", "exp", "mul", "sigmoid", "tanh")}
+)
 
-class Lean(Careful):
-    """A value and first derivatives in few ops, most of them in place, which autograd must not record."""
+
+class Lean(Formula):
+    """A value and first derivatives in few passes over memory, which autograd must not record.
+
+    With e = sigmoid(-2|u + a|), s/4 is e * (1 - e), which does not cancel as 1 - t*t does. torch's
+    `sigmoid_backward` multiplies by that in one pass.
+
+    Intermediate results are overwritten unless `overwrites` is false. A subclass with its own dispatch may
+    lack the in-place ops, and cannot be written into a plain tensor.
+    """
 
     differentiable = False
 
-    def __init__(self, x: Tensor, kept: Kept = NOTHING_KEPT) -> None:
-        self.is_half, self.kept = x.dtype.itemsize == 2, kept
+    def __init__(self, x: Tensor, kept: Kept = NOTHING_KEPT, *, overwrites: bool = True) -> None:
+        self.is_half, self.kept, self.overwrites = x.dtype.itemsize == 2, kept, overwrites
+        self.ops: Any = _OVERWRITING if overwrites else torch
 
     def value(self, term: Term) -> Tensor:
         z, alpha, a = _broadcast(term)
-        argument = (z.exp() if _is_one(alpha) else (z * alpha).exp_()).add_(a)
-        if self.is_half:
-            t = self._tanh_of_half(argument, self._sigmoid_of_minus_twice(argument, a), a)
-        else:
-            t = argument.tanh_()
-            self.kept = Kept(t=t)
-        return _times(self._product_or_limit(z, t, a), term.up)
+        u = z.exp() if _is_one(alpha) else self.ops.exp(z * alpha)
+        argument = u if _is_zero(a) else self.ops.add(u, a)
+        e = self._sigmoid_of_minus_twice(argument, a) if self.is_half else None
+        return _times(self._product_or_limit(z, self._tanh_overwriting(argument, e, a)), term.up)
 
-    def value_keeping_slope(self, term: Term) -> Tensor:
-        """The same, but if backward will want only df/dz, it is worked out now and kept in place of t."""
+    def value_for_training(self, term: Term) -> Tensor:
+        """`value`, which also sets `kept`, so that backward needs neither exp nor tanh."""
         learns = any(isinstance(value, Tensor) and value.requires_grad for value in (term.alpha, term.a))
-        # A slope rounded to a half is too coarse for the sums that follow a widened z.
-        if learns or term.up is not None or (self.is_half and term.z.dtype.itemsize > 2):
+        # For 16-bit input only a 16-bit slope is worth keeping, and it is too coarse for further arithmetic.
+        if self.is_half and (learns or term.up is not None or term.z.dtype.itemsize > 2):
             return self.value(term)
-        z, a, p, u, t, s = self._parts(term)
-        self.kept = Kept(slope=cast(self._slope(p, u, t, s), term.z.dtype))
-        del p, u, s
-        return self._product_or_limit(z, t, a)
+        z, alpha, a = _broadcast(term)
+        p = self._bounded_exponent(z, alpha)
+        if learns:
+            u = self.ops.exp(p)
+            t = self.ops.tanh(u + a)
+            self.kept = Kept(t=t, u=u)
+            return _times(self._product_or_limit(z, t), term.up)
+        u = p.exp()
+        t, e = self._tanh_and_sigmoid(u, a)
+        slope = self._slope(p, u, t, e)
+        del p, e
+        value = self._product_or_limit(z, t, spare=u)
+        self.kept = Kept(slope=cast(slope, term.z.dtype), value=None if term.up is None else value)
+        return _times(value, term.up)
+
+    def deferred_gradients(
+        self, make_term: Callable[[], Term], grad: Tensor, wanted: Collection[str]
+    ) -> Gradients:
+        if self.kept.slope is None:
+            return self.gradients(make_term(), grad, wanted)
+        return {"z": self.kept.slope * grad}
 
     def gradients(self, term: Term, grad: Tensor, wanted: Collection[str]) -> Gradients:
-        if self.kept.slope is not None:
-            return {"z": self.kept.slope * grad}
-        z, a, p, u, t, s = self._parts(term)
-        gradients = {"z": _times(self._slope(p, u, t, s), term.up) * grad} if "z" in wanted else {}
-        del p
-        if "alpha" in wanted or "a" in wanted:
-            terms = _times(s.mul_(z), term.up) * grad
-            if "a" in wanted:
-                gradients["a"] = summed_for(term.a, terms, term.dim) * 4
-            if "alpha" in wanted:
-                gradients["alpha"] = summed_for(term.alpha, terms.mul_(u).mul_(z), term.dim) * 4
-        if "up" in wanted:
-            gradients["up"] = self._product_or_limit(z, t, a) * grad
+        t, u, slope, value = self.kept
+        gradients = {}
+        if slope is None:
+            z, alpha, a = _broadcast(term)
+            p = self._bounded_exponent(z, alpha)
+            if t is None or u is None:
+                u = p.exp()
+                t, e = self._tanh_and_sigmoid(u, a)
+            else:
+                e = self._sigmoid_of_minus_twice(u + a, a, overwrite=True)
+            slope = self._slope(p, u, t, e) if "z" in wanted else None
+            del p
+            if "alpha" in wanted or "a" in wanted:
+                terms = self.ops.mul(_times(_aten.sigmoid_backward.default(grad, e), term.up), z)
+                if "a" in wanted:
+                    gradients["a"] = summed_for(term.a, terms, term.dim) * 4
+                if "alpha" in wanted:
+                    terms = self.ops.mul(self.ops.mul(terms, u), z)
+                    gradients["alpha"] = summed_for(term.alpha, terms, term.dim) * 4
+                del terms
+            del u, e
+            value = self._product_or_limit(z, t) if "up" in wanted else None
+        if slope is not None and "z" in wanted:
+            gradients["z"] = _times(slope, term.up) * grad
+        if value is not None and "up" in wanted:
+            gradients["up"] = value * grad
         return gradients
 
-    def _parts(self, term: Term) -> tuple[Tensor, Coefficient, Tensor, Tensor, Tensor, Tensor]:
-        """z, a, p, u, t and s/4. The last is e * (1 - e), which does not cancel as 1 - t*t does."""
-        z, alpha, a = _broadcast(term)
+    def _bounded_exponent(self, z: Tensor, alpha: Coefficient) -> Tensor:
+        """p, as a new tensor."""
         bounds = _EXPONENT_BOUNDS[z.dtype]
-        p = z.clamp(*bounds) if _is_one(alpha) else (z * alpha).clamp_(*bounds)
-        u = p.exp()
+        return z.clamp(*bounds) if _is_one(alpha) else self.ops.clamp(z * alpha, *bounds)
+
+    def _slope(self, p: Tensor, u: Tensor, t: Tensor, e: Tensor) -> Tensor:
+        """df/dz, written over p."""
+        if not self.overwrites:
+            return torch.addcmul(t, _aten.sigmoid_backward.default(p, e), u, value=4)
+        return torch.addcmul(t, _aten.sigmoid_backward.grad_input(p, e, grad_input=p), u, value=4, out=p)
+
+    def _tanh_and_sigmoid(self, u: Tensor, a: Coefficient) -> tuple[Tensor, Tensor]:
+        """t and e. u is left as it is."""
         argument = _shifted(u, a)
-        e, t = self._sigmoid_of_minus_twice(argument, a), self.kept.t
-        if t is None:
-            t = self._tanh_of_half(argument, e, a) if self.is_half else argument.tanh()
-        return z, a, p, u, t, e.addcmul_(e, e, value=-1)
+        e = self._sigmoid_of_minus_twice(argument, a)
+        return u.tanh() if argument is u and not self.is_half else self._tanh_overwriting(argument, e, a), e
 
-    @staticmethod
-    def _slope(p: Tensor, u: Tensor, t: Tensor, quarter_s: Tensor) -> Tensor:
-        """Overwrites p."""
-        return torch.addcmul(t, p.mul_(quarter_s), u, value=4, out=p)
-
-    @staticmethod
-    def _sigmoid_of_minus_twice(argument: Tensor, a: Coefficient) -> Tensor:
+    def _sigmoid_of_minus_twice(self, argument: Tensor, a: Coefficient, *, overwrite: bool = False) -> Tensor:
         """e = sigmoid(-2|u + a|)."""
-        return (argument * -2 if _is_never_negative(a) else argument.abs().mul_(-2)).sigmoid_()
+        first = self.ops if overwrite else torch
+        doubled = first.mul(argument, -2) if _is_never_negative(a) else self.ops.mul(first.abs(argument), -2)
+        return self.ops.sigmoid(doubled)
 
-    @staticmethod
-    def _tanh_of_half(argument: Tensor, e: Tensor, a: Coefficient) -> Tensor:
-        """Within 5e-5, and far cheaper than tanh. |t| is 1 - 2e, or |u + a| where that would cancel."""
+    def _tanh_overwriting(self, argument: Tensor, e: Tensor | None, a: Coefficient) -> Tensor:
+        """t. Only 16-bit input needs e, and leaves `argument` as it is."""
+        if e is None or not self.is_half:
+            return self.ops.tanh(argument)
+        # This is within 5e-5, and far cheaper than tanh. |t| is 1 - 2e, or |u + a| where that would cancel.
         bound = torch.rsub(e, 1 + 2**-22, alpha=2)
         if _is_never_negative(a):
-            return bound.clamp_(max=argument)
-        return torch.clamp(argument, -bound, bound, out=bound)
+            return self.ops.clamp(bound, max=argument)
+        return torch.clamp(argument, -bound, bound, out=bound if self.overwrites else None)
 
-    @staticmethod
-    def _product_or_limit(z: Tensor, t: Tensor, a: Coefficient) -> Tensor:
-        """z*t, but 0 at z = -inf, where t is 0. On a CPU this op is several times as fast as `where`."""
-        y, magnitude = z * t, t if _is_never_negative(a) else t.abs()
-        return torch.ops.aten.threshold_backward.grad_input(y, magnitude, 0, grad_input=y)
+    def _product_or_limit(self, z: Tensor, t: Tensor, spare: Tensor | None = None) -> Tensor:
+        """z*t, but 0 at an infinite z where t is 0. The result may be written over `spare`."""
+        if not self.overwrites:
+            return torch.where(t == 0, 0.0, z) * t
+        # This op is that `where` in one pass, and on a CPU several times as fast.
+        y = torch.empty_like(t) if spare is None else spare
+        return _aten.hardshrink_backward.grad_input(z, t, 0, grad_input=y).mul_(t)
 
 
 def derivative(term: Term, in_alpha: int = 0, in_a: int = 0, factors: Sequence[Tensor] = ()) -> Tensor:
@@ -286,7 +350,7 @@ def _scaled(x: Tensor, factor: Coefficient) -> Tensor:
 
 
 def _shifted(x: Tensor, offset: Coefficient) -> Tensor:
-    return x + offset if isinstance(offset, Tensor) or offset != 0 else x
+    return x if _is_zero(offset) else x + offset
 
 
 def _times(y: Tensor, up: Tensor | None) -> Tensor:
@@ -295,6 +359,10 @@ def _times(y: Tensor, up: Tensor | None) -> Tensor:
 
 def _is_one(factor: Coefficient) -> bool:
     return not isinstance(factor, Tensor) and factor == 1
+
+
+def _is_zero(offset: Coefficient) -> bool:
+    return not isinstance(offset, Tensor) and offset == 0
 
 
 def _is_never_negative(a: Coefficient) -> bool:

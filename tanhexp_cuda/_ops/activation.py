@@ -1,18 +1,19 @@
 """tanhexp: f(x + bias), also in place."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from .._channels import along, any_per_channel, summed_for, widened
 from .._torch_compat import base_of
-from ..reference import Careful, Gradients, Term
+from ..reference import Formula, Gradients, Term
 from . import checks, registration, routing
 from .description import Arguments, Elementwise, Kind
 
 
-class Activation(Elementwise):
+class ActivationOp(Elementwise):
     name = "tanhexp"
     more_tensors: ClassVar = {"bias": Kind.PER_CHANNEL}
     options: ClassVar = {"dim": "int"}
@@ -38,10 +39,12 @@ class Activation(Elementwise):
         return Term(z, given["alpha"], given["a"], dim)
 
     def backward(
-        self, formula: Careful, grad: Tensor, given: Arguments, wanted: Collection[str]
+        self, formula: Formula, grad: Tensor, given: Arguments, wanted: Collection[str]
     ) -> Gradients:
         needs_dz = "x" in wanted or "bias" in wanted
-        gradients = formula.gradients(self.term(given), grad, [*wanted, "z"] if needs_dz else wanted)
+        gradients = formula.deferred_gradients(
+            partial(self.term, given), grad, [*wanted, "z"] if needs_dz else wanted
+        )
         if "x" in wanted:
             gradients["x"] = gradients["z"]
         if "bias" in wanted:
@@ -59,7 +62,7 @@ class Activation(Elementwise):
         return any_per_channel(given["alpha"], given["a"], given["bias"])
 
     def define_helpers(self) -> None:
-        def composite(formula: Careful, *flat: Any) -> None:
+        def composite(formula: Formula, *flat: Any) -> None:
             given = self.unflatten(flat)
             given["x"].copy_(self.forward(formula, routing.copied(given, self.tensors, opaquely=False)))
 
@@ -67,4 +70,4 @@ class Activation(Elementwise):
         registration.define("tanhexp_", signature, lambda *_: None, composite, mutates=True)
 
 
-ACTIVATION = Activation()
+ACTIVATION = ActivationOp()

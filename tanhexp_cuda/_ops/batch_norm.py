@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._channels import arithmetic_type, cast, is_distributed, sum_except, values_per_channel
 from .._torch_compat import is_exporting
-from ..reference import Careful, Gradients
+from ..reference import Formula, Gradients
 from . import checks, registration, routing, synchronised
 from .description import Arguments, Kind
 from .norm import Norm
@@ -120,7 +120,7 @@ class BatchNorm(Norm):
             mean = x.new_empty(x.shape[1], dtype=arithmetic_type(x))
             return mean, torch.empty_like(mean)
 
-        def composite(_: Careful, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        def composite(_: Formula, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
             mean, var = self.moments({"x": x.detach()})
             _update_statistics(rest[:2], x, mean, var, rest[2])
             return mean, var

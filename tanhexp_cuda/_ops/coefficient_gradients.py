@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._channels import any_per_channel, arithmetic_type, sum_except, summed_for
-from ..reference import Careful, Gradients, Term, derivative
+from ..reference import Formula, Gradients, Term, derivative
 from .description import Arguments, Elementwise, Kind
 
 
@@ -33,14 +33,14 @@ class CoefficientGradients(Elementwise):
         channels = x.size(given["dim"]) if len(self._kept_dims(given)) == 2 else 1
         return x.new_empty((2, x.size(0), channels), dtype=arithmetic_type(x))
 
-    def forward(self, formula: Careful, given: Arguments) -> Tensor:
+    def forward(self, formula: Formula, given: Arguments) -> Tensor:
         term, kept = self.term(given), self._kept_dims(given)
         terms = (derivative(term, *orders, [given["incoming"]]) for orders in ((1, 0), (0, 1)))
         sums = torch.stack([sum_except(of_one, *kept) for of_one in terms])
         return sums if len(kept) == 2 else sums[..., None]
 
     def backward(
-        self, formula: Careful, grad: Tensor, given: Arguments, wanted: Collection[str]
+        self, formula: Formula, grad: Tensor, given: Arguments, wanted: Collection[str]
     ) -> Gradients:
         term, incoming, kept = self.term(given), given["incoming"], self._kept_dims(given)
         shape = [size if dim in kept else 1 for dim, size in enumerate(term.z.shape)]

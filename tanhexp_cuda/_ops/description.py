@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .._channels import cast
-from ..reference import Careful, Gradients, Term
+from ..reference import Formula, Gradients, Term
 
 # An op's arguments by name. "alpha" and "a" are each a tensor or a number.
 Arguments = dict[str, Any]
@@ -49,12 +49,12 @@ class Op:
         raise NotImplementedError
 
     def backward(
-        self, formula: Careful, grad: Tensor, given: Arguments, wanted: Collection[str]
+        self, formula: Formula, grad: Tensor, given: Arguments, wanted: Collection[str]
     ) -> Gradients:
         """At least the wanted gradients, in any dtype."""
         raise NotImplementedError
 
-    def forward(self, formula: Careful, given: Arguments) -> Tensor:
+    def forward(self, formula: Formula, given: Arguments) -> Tensor:
         return cast(formula.value(self.term(given)), given["x"].dtype)
 
     def differentiable_arguments(self, given: Arguments) -> Arguments:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._channels import any_per_channel
-from ..reference import Careful, Gradients, Term
+from ..reference import Formula, Gradients, Term
 from . import checks, routing
 from .description import Arguments, Elementwise, Kind
 
@@ -48,7 +48,7 @@ class Gate(Elementwise):
         return Term(given["x"], given["alpha"], given["a"], given["dim"], given["up"], given["order"])
 
     def backward(
-        self, formula: Careful, grad: Tensor, given: Arguments, wanted: Collection[str]
+        self, formula: Formula, grad: Tensor, given: Arguments, wanted: Collection[str]
     ) -> Gradients:
         packed = given["up"] is None
         of_x = ["z", "up"] if packed else ["z"]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._channels import along, cast, widened
-from ..reference import Careful, Gradients, Term
+from ..reference import Formula, Gradients, Term
 from . import checks
 from .description import Arguments, Op
 
@@ -64,10 +64,12 @@ class Norm(Op):
         return self._term(given, *self._centred_and_scale(given)[:2])
 
     def backward(
-        self, formula: Careful, grad: Tensor, given: Arguments, wanted: Collection[str]
+        self, formula: Formula, grad: Tensor, given: Arguments, wanted: Collection[str]
     ) -> Gradients:
         centred, scale, inverse_deviation = self._centred_and_scale(given)
-        gradients = formula.gradients(self._term(given, centred, scale), grad, [*wanted, "z"])
+        gradients = formula.deferred_gradients(
+            lambda: self._term(given, centred, scale), grad, [*wanted, "z"]
+        )
         dz = gradients["residual"] = gradients["z"]
         through_statistics = "x" in wanted and self.has_own_statistics(given)
         if through_statistics or "weight" in wanted or "bias" in wanted:

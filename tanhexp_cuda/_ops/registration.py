@@ -1,15 +1,18 @@
 """Defines the dispatcher ops in Python, so that they exist with no compiler. C++ only implements them."""
 
+import hashlib
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._channels import cast
-from ..reference import CAREFUL, Careful
+from .._torch_compat import add_to_compile_cache_keys, without_subclass_overrides
+from ..reference import CAREFUL, Formula
 from .description import Elementwise, Kind, Op
 from .transforms import batching_rule, formula_for, tangent_of
 
@@ -18,6 +21,10 @@ library = torch.library.Library("tanhexp_cuda", "DEF")
 # jit.trace, and the vmap behind `is_grads_batched=True`, can hold only standard ops.
 _STANDARD_OPS_KEYS = ("Batched", "Tracer")
 _FUNC_TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
+
+# The kernels take any strides, and the fake kernels say which strides the results then have. Without the
+# second tag, Inductor would copy each input back to the layout that it had in eager mode.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 
 # jit.trace warns of every `if` on a size. Ours, like those that torch silences in its own code, are checks.
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"tanhexp_cuda\.")
@@ -33,13 +40,13 @@ def define(
     mutates: bool = False,
 ) -> None:
     """An op that has a kernel. `composite` takes a formula, and then the op's arguments."""
-    library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.register_fake(f"tanhexp_cuda::{name}", fake, lib=library)
+    library.define(name + signature, tags=_TAGS)
+    torch.library.register_fake(f"tanhexp_cuda::{name}", partial(_run_fake, fake), lib=library)
     if composite is None:
         return
     on_best_formula = _define_composite(f"{name}_composite", signature, composite)
     for key in _STANDARD_OPS_KEYS:
-        library.impl(name, partial(composite, CAREFUL), key)
+        library.impl(name, partial(_run_composite, composite, CAREFUL), key)
     if not has_batching_rule:
         library.impl(name, on_best_formula, _FUNC_TRANSFORMS_KEY)
     if mutates:
@@ -47,15 +54,36 @@ def define(
         library.impl(name, on_best_formula, "Negative")
 
 
+def _run_fake(fake: Callable[..., Any], *flat: Any) -> Any:
+    # torch.compile's caches on disk know an op by its name alone, not by its tags, strides or backward. The
+    # compiler runs the fake kernel before it looks a graph up, in the thread whose settings it then reads.
+    add_to_compile_cache_keys("tanhexp_cuda", _digest_of_definitions())
+    return fake(*flat)
+
+
+@cache
+def _digest_of_definitions() -> str:
+    """Changes with the version, which `__init__.py` holds, and with any Python source that defines an op."""
+    folder = Path(__file__).parent
+    paths = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def _run_composite(composite: Callable[..., Any], formula: Formula, *flat: Any) -> Any:
+    # Saved tensors keep their classes, but a native op's backward calls no `__torch_function__`.
+    with without_subclass_overrides():
+        return composite(formula, *flat)
+
+
 def _define_composite(name: str, signature: str, composite: Callable[..., Any]) -> Callable[..., Any]:
     def on_best_formula(*flat: Any) -> Any:
-        return composite(formula_for(flat), *flat)
+        return _run_composite(composite, formula_for(flat), *flat)
 
     library.define(name + signature)
     for key in ("CompositeImplicitAutograd", _FUNC_TRANSFORMS_KEY):
         library.impl(name, on_best_formula, key)
     for key in _STANDARD_OPS_KEYS:
-        library.impl(name, partial(composite, CAREFUL), key)
+        library.impl(name, partial(_run_composite, composite, CAREFUL), key)
     return on_best_formula
 
 
@@ -69,10 +97,10 @@ def schema_arguments(op: Op) -> str:
 
 
 def define_op(op: Op) -> None:
-    def forward(formula: Careful, *flat: Any) -> Tensor:
+    def forward(formula: Formula, *flat: Any) -> Tensor:
         return op.forward(formula, op.differentiable_arguments(op.unflatten(flat)))
 
-    def backward(formula: Careful, grad: Tensor, *flat: Any) -> list[Tensor]:
+    def backward(formula: Formula, grad: Tensor, *flat: Any) -> list[Tensor]:
         given, wanted = op.unflatten(flat[:-1]), op.wanted_names(flat[-1])
         gradients = op.backward(formula, grad, op.differentiable_arguments(given), wanted)
         return [cast(gradients[name], given[name].dtype) for name in wanted]

@@ -11,10 +11,17 @@ from torch.overrides import has_torch_function
 from .._channels import any_per_channel, cast, is_distributed, promoted
 from .._native import loader
 from .._native.traits import traits_of
-from .._torch_compat import are_func_transforms_active, is_exporting, is_forward_mode_active, with_values
-from ..reference import CAREFUL, CLAMPED, Careful, Gradients, Kept, Lean
+from .._subclasses import all_have_native_dispatch
+from .._torch_compat import (
+    are_func_transforms_active,
+    is_exporting,
+    is_forward_mode_active,
+    is_make_fx_tracing,
+    with_values,
+    without_subclass_overrides,
+)
+from ..reference import CAREFUL, CLAMPED, NOTHING_KEPT, Formula, Gradients, Kept, Lean
 from .description import Arguments, Kind, Op
-from .transforms import are_plain
 
 # Up to this many elements, a compiled graph loses more by calling out to a kernel than the kernel saves.
 SMALL_UNDER_COMPILE = 4096
@@ -25,7 +32,7 @@ def is_overridden(values: tuple[object, ...]) -> bool:
     return not is_compiling() and has_torch_function(values)
 
 
-def choose(op: Op, given: Arguments) -> Careful | None:
+def choose(op: Op, given: Arguments) -> Formula | None:
     """The form of the reference to use, or None for the kernels."""
     x = given["x"]
     if is_compiling():
@@ -34,11 +41,17 @@ def choose(op: Op, given: Arguments) -> Careful | None:
         return CLAMPED
     if _suit_kernels(given) and loader.has_kernels(x.device):
         return None
-    is_transformed = are_func_transforms_active() or is_forward_mode_active()
-    return Lean(x) if are_plain(given.values()) and not is_transformed else CAREFUL
+    # A transform would differentiate the lean form's ops, and so may the user of a traced graph.
+    if are_func_transforms_active() or is_forward_mode_active() or is_make_fx_tracing():
+        return CAREFUL
+    return lean_for(given)
 
 
-def run(op: Op, given: Arguments, formula: Careful | None) -> Tensor:
+def lean_for(given: Arguments, kept: Kept = NOTHING_KEPT) -> Lean:
+    return Lean(given["x"], kept, overwrites=all_have_native_dispatch(given.values()))
+
+
+def run(op: Op, given: Arguments, formula: Formula | None) -> Tensor:
     if formula is None:
         return cast(op.run_kernel(in_one_dtype(op, given)), given["x"].dtype)
     if formula.differentiable or not needs_graph(given.values()):
@@ -93,8 +106,8 @@ def completed(sums: Tensor) -> Tensor:
 
 
 def _suit_kernels(given: Arguments) -> bool:
-    """Whether the tensors are all plain, or all DTensors with an x that is not empty."""
-    if are_plain(given.values()):
+    """Whether the tensors all have native dispatch, or are all DTensors with an x that is not empty."""
+    if all_have_native_dispatch(given.values()):
         return True
     if not is_distributed(given["x"]) or given["x"].numel() == 0:
         return False
@@ -130,23 +143,24 @@ def in_order(op: Op, gradients: Gradients, wanted: Collection[str]) -> tuple[Ten
 
 
 class _LeanFunction(torch.autograd.Function):
-    """First-order training with no kernels. Besides the inputs it keeps one tensor, and the formula two."""
+    """First-order training with no kernels. It keeps no more tensors than the typed formula does."""
 
     @staticmethod
     def forward(ctx: Any, op: Op, others: Arguments, *tensors: Tensor | None) -> Tensor:
         given = rejoined(op, others, tensors)
-        formula = Lean(given["x"])
-        y = cast(formula.value_keeping_slope(op.term(given)), given["x"].dtype)
+        formula = lean_for(given)
+        y = cast(formula.value_for_training(op.term(given)), given["x"].dtype)
         ctx.op, ctx.others = op, others
-        ctx.save_for_backward(*formula.kept, *tensors)
+        ctx.save_for_backward(*tensors, *formula.kept)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        op, (t, slope, *tensors) = ctx.op, ctx.saved_tensors
-        given, wanted = rejoined(op, ctx.others, tensors), op.wanted_names(ctx.needs_input_grad[2:])
-        if torch.is_grad_enabled():
-            return in_order(
-                op, op.backward(CAREFUL, grad, op.differentiable_arguments(given), wanted), wanted
-            )
-        return in_order(op, op.backward(Lean(given["x"], Kept(t, slope)), grad, given, wanted), wanted)
+        op, saved, count = ctx.op, ctx.saved_tensors, len(ctx.op.tensors)
+        given, wanted = rejoined(op, ctx.others, saved[:count]), op.wanted_names(ctx.needs_input_grad[2:])
+        with without_subclass_overrides():
+            if torch.is_grad_enabled() or is_forward_mode_active():
+                gradients = op.backward(CAREFUL, grad, op.differentiable_arguments(given), wanted)
+            else:
+                gradients = op.backward(lean_for(given, Kept(*saved[count:])), grad, given, wanted)
+        return in_order(op, gradients, wanted)

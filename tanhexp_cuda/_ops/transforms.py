@@ -1,13 +1,14 @@
 """Keeps higher derivatives, forward mode and vmap on the kernels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._channels import along, cast, promoted, widened
-from ..reference import CAREFUL, Careful, Gradients, Term, derivative
+from .._subclasses import all_have_native_dispatch
+from ..reference import CAREFUL, Formula, Gradients, Term, derivative
 from .description import Elementwise, Kind
 
 _ops = torch.ops.tanhexp_cuda
@@ -15,15 +16,11 @@ _ops = torch.ops.tanhexp_cuda
 HIGHEST_ORDER = 3  # As in csrc/formula.h.
 
 
-def are_plain(values: Iterable[Any]) -> bool:
-    return all(type(value) in (Tensor, nn.Parameter) for value in values if isinstance(value, Tensor))
-
-
 def _split(coefficient: Tensor | float) -> tuple[Tensor | None, float]:
     return (coefficient, 0.0) if isinstance(coefficient, Tensor) else (None, coefficient)
 
 
-class OnKernels(Careful):
+class OnKernels(Formula):
     """The formula as calls of our own differentiable ops, for the orders that have kernels."""
 
     def value(self, term: Term) -> Tensor:
@@ -57,13 +54,13 @@ class OnKernels(Careful):
 _ON_KERNELS = OnKernels()
 
 
-def formula_for(flat: Sequence[Any]) -> Careful:
-    """For a composite op. A subclass, such as DTensor, has rules of its own for the standard ops."""
-    return _ON_KERNELS if are_plain(flat) else CAREFUL
+def formula_for(flat: Sequence[Any]) -> Formula:
+    """For a composite op. A subclass with its own dispatch, such as DTensor, knows only the standard ops."""
+    return _ON_KERNELS if all_have_native_dispatch(flat) else CAREFUL
 
 
 def tangent_of(
-    op: Elementwise, formula: Careful, flat_tangents: Sequence[Tensor | None], *flat: Any
+    op: Elementwise, formula: Formula, flat_tangents: Sequence[Tensor | None], *flat: Any
 ) -> Tensor:
     given = op.unflatten(flat)
     tangents = {name: t for name, t in zip(op.tensors, flat_tangents, strict=True) if t is not None}

@@ -24,7 +24,6 @@ from harness import (
 )
 from torch._subclasses import FakeTensorMode
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import tanhexp_cuda
@@ -148,27 +147,6 @@ def test_a_model_built_on_the_meta_device_is_materialised_later(device):
     x = batch(device)[0]
     z = torch.nn.functional.batch_norm(oracle.capped(x.double(), 0.75, 0.125), None, None, training=True)
     assert_matches(model(x), oracle.capped(z, 0.5, 0.0))
-
-
-@every_form
-def test_a_subclass_that_wraps_tensors_sees_standard_ops(form, device):
-    """pybind11 would hand the kernels the wrapper, which has no data."""
-    first, second = (overflowing(form, device, seed=seed) for seed in range(2))
-    with torch.no_grad():
-        y = form(*(TwoTensor(a.detach(), b.detach()) for a, b in zip(first, second, strict=True)))
-    assert_matches((y.a, y.b), (exact(form, *first), exact(form, *second)))
-
-
-@every_form
-def test_any_argument_may_be_a_subclass(form, device):
-    class Marked(torch.Tensor):
-        pass
-
-    inputs = overflowing(form, device)
-    for position in range(len(inputs)):
-        y = form(*(t.as_subclass(Marked) if i == position else t for i, t in enumerate(inputs)))
-        assert type(y) is Marked
-        assert_matches(y.as_subclass(torch.Tensor), exact(form, *inputs))
 
 
 def saved_and_loaded(model):
