@@ -8,6 +8,7 @@
 #include <deque>
 #include <mutex>
 
+#include "recipes.h"
 #include "registry.h"
 
 namespace tanhexp {
@@ -39,7 +40,7 @@ class LazyOp {
   std::optional<OperatorHandle> op_;
 };
 
-// A graph node names its backward op by an index into this.
+// A graph node names its backward op by an index into this list.
 std::deque<LazyOp> backward_ops;
 
 bool is_present(const IValue& argument) { return argument.isTensor() && argument.toTensor().defined(); }
@@ -62,8 +63,14 @@ int64_t count_tensor_arguments(at::ArrayRef<IValue> arguments) {
   return count;
 }
 
-// torch.func refuses a C++ Function, because its forward would run at the wrong level. Ours runs no op there,
-// so the transforms are hidden from it. They then treat the op as they do a native one.
+// Whether nothing, such as a dispatch mode or a tensor subclass, stands between autograd and the kernel.
+bool leads_to_kernel(c10::DispatchKeySet keys) {
+  const c10::DispatchKey next = (keys & c10::after_ADInplaceOrView_keyset).highestPriorityTypeId();
+  return next == c10::DispatchKey::CPU || next == c10::DispatchKey::CUDA;
+}
+
+// torch.func refuses a C++ Function, because its forward would run at the wrong level. TanhExp::forward runs
+// no op, so the transforms can be hidden from it. The transforms then treat our op as they do a native one.
 class HideFuncTransforms {
  public:
   ~HideFuncTransforms() { at::functorch::functorchTLSAccessor() = std::move(state_); }
@@ -75,7 +82,7 @@ class HideFuncTransforms {
 // What backward needs of a call.
 struct SavedCall {
   // The outline holds the backward op's index, how many tensor arguments the op has, a bit for each that is
-  // present, and then the other arguments. Numbers only, as compiled autograd hashes them.
+  // present, and then the other arguments. All are numbers, because compiled autograd hashes the outline.
   enum Outline { kBackwardOp, kTensorCount, kPresent, kFirstNumber };
 
   SavedCall(int64_t backward_op, at::ArrayRef<IValue> arguments) {
@@ -92,7 +99,7 @@ struct SavedCall {
     outline.insert(outline.end(), arguments.begin() + count, arguments.end());
   }
 
-  variable_list tensors;  // Those that are present.
+  variable_list tensors;  // The tensor arguments that are present.
   std::vector<IValue> outline;
   Tensor result;
   bool in_place = false;
@@ -103,6 +110,9 @@ struct SavedCall {
 
 // Gives a result that the kernel has already computed its place in the graph.
 struct TanhExp : torch::autograd::Function<TanhExp> {
+  // Backward only calls a dispatcher op on what the context saved, so compiled autograd can trace it.
+  static constexpr bool is_traceable = true;
+
   static Tensor forward(AutogradContext* context, at::TensorList /*inputs*/, SavedCall* call) {
     context->saved_data["outline"] = c10::ivalue::Tuple::create(std::move(call->outline));
     context->save_for_backward(std::move(call->tensors));
@@ -148,12 +158,14 @@ namespace {
 
 class AutogradKernel : public c10::OperatorKernel {
  public:
-  AutogradKernel(const std::string& name, Autograd treatment)
+  AutogradKernel(const std::string& name, Autograd treatment, CopyingKernel copying)
       : treatment_(treatment),
+        copying_(copying),
+        out_of_place_name_(treatment == Autograd::kRecordInPlace ? name.substr(0, name.size() - 1) : name),
         backward_op_(backward_ops.size()),
         composite_(name + "_composite"),
         tangent_(name + "_tangent") {
-    backward_ops.emplace_back(name + (treatment == Autograd::kRecordInPlace ? "backward" : "_backward"));
+    backward_ops.emplace_back(out_of_place_name_ + "_backward");
   }
 
   void operator()(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
@@ -171,9 +183,11 @@ class AutogradKernel : public c10::OperatorKernel {
     if (!forward_mode && !needs_graph) return run_kernel();
     if (treatment_ == Autograd::kUseComposite || (forward_mode && !tangent_.find()))
       return composite_(*stack);
-    if (treatment_ == Autograd::kRecordInPlace) return record_in_place(*stack, count, run_kernel);
+    if (treatment_ == Autograd::kRecordInPlace) return record_in_place(keys, *stack, count, run_kernel);
 
     SavedCall call(backward_op_, arguments);
+    // The kernel pops its arguments.
+    const Stack recipe = needs_graph && has_saved_tensor_hooks() ? arguments.vec() : Stack();
     const Tensor tangent = forward_mode ? tangent_of(arguments) : Tensor();
     run_kernel();
     Tensor y = torch::jit::pop(*stack).toTensor();
@@ -185,6 +199,7 @@ class AutogradKernel : public c10::OperatorKernel {
       const HideFuncTransforms hidden;
       y = TanhExp::apply(at::TensorList(inputs), &call);
     }
+    if (!recipe.empty()) offer_recipe(out_of_place_name_, y, recipe);
     if (forward_mode) y._set_fw_grad(tangent, /*level=*/0, /*is_inplace_op=*/false);
     stack->emplace_back(std::move(y));
   }
@@ -204,7 +219,8 @@ class AutogradKernel : public c10::OperatorKernel {
   }
 
   template <class RunKernel>
-  void record_in_place(Stack& stack, size_t count, const RunKernel& run_kernel) const {
+  void record_in_place(c10::DispatchKeySet keys, Stack& stack, size_t count,
+                       const RunKernel& run_kernel) const {
     // The Function would check x, and save the parameters, only after the kernel has overwritten them.
     const auto first = stack.end() - count;
     const Tensor x = first->toTensor();
@@ -214,26 +230,44 @@ class AutogradKernel : public c10::OperatorKernel {
       const Tensor& parameter = argument->toTensor();
       if (parameter.is_alias_of(x) || parameter.is_inference()) *argument = parameter.clone();
     }
-    SavedCall call(backward_op_, torch::jit::last(stack, count));
+    Stack arguments(first, stack.end());
+    SavedCall call(backward_op_, arguments);
     const variable_list inputs = call.tensors;
-    call.tensors[0] = x.clone();  // With the history that a second derivative needs.
+    // Backward needs x as it was, with the history that a second derivative follows.
+    Tensor& old_x = call.tensors[0];
+    if (copying_ && leads_to_kernel(keys)) {
+      const auto history =
+          x.requires_grad() ? torch::autograd::impl::gradient_edge(x) : torch::autograd::Edge();
+      {
+        const at::AutoDispatchBelowADInplaceOrView guard;
+        old_x = copying_(arguments);
+      }
+      torch::jit::drop(stack, count);
+      if (history.is_valid()) torch::autograd::impl::set_gradient_edge(old_x, history);
+    } else {
+      old_x = x.clone();
+      run_kernel();
+    }
+    arguments[0] = old_x;
     call.result = x;
     call.in_place = true;
-    run_kernel();
     TanhExp::apply(at::TensorList(inputs), &call);
     // The mark has been used, and compiled autograd refuses one left over.
     call.context->mark_dirty({});
+    if (has_saved_tensor_hooks()) offer_recipe(out_of_place_name_, x, arguments);
   }
 
   Autograd treatment_;
+  CopyingKernel copying_;
+  std::string out_of_place_name_;
   int64_t backward_op_;
   LazyOp composite_, tangent_;
 };
 
 }  // namespace
 
-torch::CppFunction autograd_kernel(const std::string& name, Autograd treatment) {
-  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(name, treatment));
+torch::CppFunction autograd_kernel(const std::string& name, Autograd treatment, CopyingKernel copying) {
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(name, treatment, copying));
 }
 
 }  // namespace tanhexp

@@ -25,17 +25,21 @@ enum class Autograd {
   kIgnore,         // Treats its results as constants.
 };
 
-torch::CppFunction autograd_kernel(const std::string& name, Autograd treatment);
+// Takes the arguments of an in-place op. Does the op, and in the same pass over memory makes a copy of the
+// first argument as it was, which it returns.
+using CopyingKernel = at::Tensor (*)(at::ArrayRef<c10::IValue> arguments);
+
+torch::CppFunction autograd_kernel(const std::string& name, Autograd treatment, CopyingKernel copying);
 
 class Registry {
  public:
   explicit Registry(pybind11::module_ module) : module_(std::move(module)) {}
 
   template <class Kernel>
-  void op(const char* name, Autograd treatment, Kernel kernel) {
+  void op(const char* name, Autograd treatment, Kernel kernel, CopyingKernel copying = nullptr) {
     library<c10::DispatchKey::CPU>().impl(name, kernel);
     if (kWithCuda) library<c10::DispatchKey::CUDA>().impl(name, kernel);
-    library<c10::DispatchKey::Autograd>().impl(name, autograd_kernel(name, treatment));
+    library<c10::DispatchKey::Autograd>().impl(name, autograd_kernel(name, treatment, copying));
   }
 
   // A function of the extension module, as entry.h describes.
@@ -54,7 +58,7 @@ class Registry {
   pybind11::module_ module_;
 };
 
-// Each op's file holds one of these, and its function runs when the extension is imported.
+// Each op's file holds one Registration, whose function runs when the extension is imported.
 struct Registration {
   using Function = void (*)(Registry&);
 

@@ -29,14 +29,38 @@ Tensor forward(const Tensor& x, const OptionalTensor& alpha, const OptionalTenso
   return y;
 }
 
-void in_place(const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
-              const OptionalTensor& bias, double alpha_value, double a_value, int64_t dim) {
-  const AlphaAndA coefficients{alpha, a, alpha_value, a_value};
+void prepare_to_overwrite(const Tensor& x, const AlphaAndA& coefficients, const OptionalTensor& bias,
+                          int64_t dim) {
   require(is_valid(x, coefficients, bias, dim));
   at::assert_no_internal_overlap(x);
   x.unsafeGetTensorImpl()->bump_version();
   x.mutable_data_ptr();  // A copy-on-write tensor gets its own memory before it is read.
+}
+
+void in_place(const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
+              const OptionalTensor& bias, double alpha_value, double a_value, int64_t dim) {
+  const AlphaAndA coefficients{alpha, a, alpha_value, a_value};
+  prepare_to_overwrite(x, coefficients, bias, dim);
   write(x, x, coefficients, bias, dim);
+}
+
+// The CopyingKernel of in_place. The form with a bias is too rare in place to get a pass of its own.
+Tensor in_place_and_copy(at::ArrayRef<c10::IValue> arguments) {
+  const Tensor& x = arguments[0].toTensor();
+  const OptionalTensor alpha = arguments[1].toOptional<Tensor>(), a = arguments[2].toOptional<Tensor>();
+  const OptionalTensor bias = arguments[3].toOptional<Tensor>();
+  const AlphaAndA coefficients{alpha, a, arguments[4].toDouble(), arguments[5].toDouble()};
+  const int64_t dim = arguments[6].toInt();
+  prepare_to_overwrite(x, coefficients, bias, dim);
+  Tensor copy = allocate_like(x);
+  if (present(bias)) {
+    copy.copy_(x);
+    write(x, x, coefficients, bias, dim);
+  } else {
+    const FormulaCall call(x, dim, coefficients);
+    run_pass(ForwardAndCopy{{{call.coefficients}}}, call.channels.axes(), x, {x, copy});
+  }
+  return copy;
 }
 
 Gradients backward(const Tensor& grad, const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
@@ -74,7 +98,7 @@ py::object entry(py::handle x_, py::handle alpha_, py::handle a_, py::handle bia
 
 const Registration registration([](Registry& registry) {
   registry.op("tanhexp", Autograd::kRecord, TORCH_FN(forward));
-  registry.op("tanhexp_", Autograd::kRecordInPlace, TORCH_FN(in_place));
+  registry.op("tanhexp_", Autograd::kRecordInPlace, TORCH_FN(in_place), &in_place_and_copy);
   registry.op("tanhexp_backward", Autograd::kUseComposite, TORCH_FN(backward));
   registry.entry("tanhexp", &entry);
 });

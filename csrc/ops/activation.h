@@ -28,6 +28,18 @@ struct Bias : Plain {
   }
 };
 
-using ActivationPasses = Joined<ForwardPasses<Plain, Bias>, BackwardPasses<Plain, Bias>>;
+// Writes f(x), and a copy of x. In place under autograd, the copy is what backward reads.
+struct ForwardAndCopy : Forward<Plain> {
+  static constexpr int kOutputs = 2;
+
+  template <class Math, class V>
+  static TANHEXP_INLINE void apply(const V* in, const V* values, V* out, V* sums) {
+    out[1] = in[0];
+    Forward<Plain>::apply<Math>(in, values, out, sums);
+  }
+};
+
+using ActivationPasses =
+    Joined<ForwardPasses<Plain, Bias>, PassList<ForwardAndCopy>, BackwardPasses<Plain, Bias>>;
 
 }  // namespace tanhexp

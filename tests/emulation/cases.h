@@ -59,6 +59,10 @@ Description set_up(Forward<Fused>& pass, const PassArguments& given) {
   return set_up_formula(pass, given, {Description::kForward});
 }
 
+inline Description set_up(ForwardAndCopy& pass, const PassArguments& given) {
+  return set_up_formula(pass, given, {.kind = Description::kForward, .copies_x = true});
+}
+
 template <class Fused, bool kLearns>
 Description set_up(Backward<Fused, kLearns>& pass, const PassArguments& given) {
   return set_up_formula(pass, given, {.kind = Description::kBackward, .learns = kLearns});

@@ -112,6 +112,7 @@ Expected expected(const Description& pass, const Precision& precision, const Arg
   const Bounded up = pass.gate ? second : Bounded{1};
   if (pass.kind == Description::kForward) {
     output(f.derivative(pass.order) * up);
+    if (pass.copies_x) output(x);
     return result;
   }
 

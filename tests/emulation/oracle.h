@@ -22,6 +22,7 @@ struct Description {
   enum Kind { kForward, kBackward, kDxFromGrad, kDxFromDz, kMoments } kind;
   int order = 0;
   bool bias = false, gate = false, norm = false, residual = false, writes_dx = false, learns = false;
+  bool copies_x = false;
 };
 
 // Of one channel of one sample.
