@@ -6,6 +6,7 @@ from .functional import batch_norm_tanhexp, group_norm_tanhexp, tanhexp, tanhexp
 from .fuse import fuse, unfuse
 from .modules import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, TanhExpGLU
 from .optim import parameter_groups
+from .recompute import recompute_activations
 from .replace import replace_activations
 from .replace.pretrained import from_pretrained
 from .sharding import shard_activations
@@ -25,6 +26,7 @@ __all__ = [
     "fuse",
     "group_norm_tanhexp",
     "parameter_groups",
+    "recompute_activations",
     "replace_activations",
     "shard_activations",
     "summary",
