@@ -13,8 +13,8 @@ from torch import Tensor
 
 from .._channels import cast, values_per_channel
 from .._torch_compat import all_gather_as_sync_batch_norm
-from ..reference import CAREFUL, Careful, Gradients, Lean
-from . import routing
+from ..reference import CAREFUL, Formula, Gradients
+from . import recipes, routing
 from .description import Arguments
 from .norm import Norm
 
@@ -98,13 +98,15 @@ def with_moments(op: Norm, given: Arguments, group: Any, *, on_kernels: bool) ->
 def run(op: Norm, given: Arguments, *, on_kernels: bool) -> Tensor:
     wide = {**routing.in_one_dtype(op, given), "on_kernels": on_kernels}
     y = _Synchronised.apply(*routing.separated(op, wide), given["count"])
+    if on_kernels:
+        recipes.offer_recipe(op, y, op.flatten(wide))
     return cast(y, given["x"].dtype)
 
 
-def _unrecorded(given: Arguments) -> Careful:
+def _unrecorded(given: Arguments) -> Formula:
     """The form of the reference to use where autograd records nothing."""
     # Compiled on torch 2.11, a Function whose output was written in place silently gets a gradient of 0.
-    return CAREFUL if torch.compiler.is_compiling() else Lean(given["x"])
+    return CAREFUL if torch.compiler.is_compiling() else routing.lean_for(given)
 
 
 class _Synchronised(torch.autograd.Function):

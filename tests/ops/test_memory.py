@@ -109,7 +109,7 @@ def test_backward_frees_the_input(device, form):
 
 @each_form
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_without_kernels_less_is_kept_than_by_the_formula(device, without_kernels, dtype, form):
+def test_without_kernels_no_more_is_kept_than_by_the_formula(device, without_kernels, dtype, form):
     def kept(function):
         saved = {}
         with torch.autograd.graph.saved_tensors_hooks(
@@ -118,4 +118,6 @@ def test_without_kernels_less_is_kept_than_by_the_formula(device, without_kernel
             function(*form.inputs(device, dtype, (4, 6, 50)))
         return sum(storage.nbytes() for storage in saved.values())
 
-    assert kept(form) < 0.8 * kept(form.formula)
+    # Keeping a second tensor spares backward an exp. The formula does not save every parameter.
+    keeps_two = dtype == torch.float32 and (form.parameters != "fixed" or "glu" in form.op)
+    assert kept(form) < (1.01 if keeps_two else 0.8) * kept(form.formula)
