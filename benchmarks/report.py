@@ -25,15 +25,21 @@ class Kind(NamedTuple):
     legend: str
 
 
-_MODEL_KEYS = ["model", "batch", "dtype", "mode", "variant"]
+MODEL_KEYS = ("model", "batch", "dtype", "layout", "task", "mode", "variant")
+EXPORTED_KEYS = ("model", "batch", "runtime", "form", "variant")
+
+_MODELS_LEGEND = (
+    "One step. `held` is what forward leaves for backward; it and `step's peak` leave out "
+    "the weights, the optimizer's state and the batch, which `MiB` and `memory` count."
+)
 _KINDS = {
     "kernels": Kind(KERNEL_KEYS, tables.kernels, plots.kernels, table.RATIOS_LEGEND),
     "calls": Kind(KERNEL_KEYS, tables.calls, plots.kernels, "Wall time."),
     "uses": Kind(KERNEL_KEYS, tables.uses, plots.kernels, "Memory is the peak, beyond the inputs."),
     "sweep": Kind(KERNEL_KEYS, tables.sweep, plots.sweep, table.RATIOS_LEGEND),
-    "models": Kind(_MODEL_KEYS, model_tables.models, plots.models, "One training step."),
+    "models": Kind(MODEL_KEYS, model_tables.models, plots.models, _MODELS_LEGEND),
     "pinn": Kind(["points", "steps", "form", "variant"], model_tables.pinn, None, "Burgers' equation."),
-    "exported": Kind(["batch", "size", "form", "variant"], model_tables.exported, None, "MobileNetV2."),
+    "exported": Kind(EXPORTED_KEYS, model_tables.exported, None, "Inference."),
     "mnist": Kind(["variant"], model_tables.mnist, None, "Per-channel alpha and a."),
 }
 

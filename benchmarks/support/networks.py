@@ -1,15 +1,17 @@
 """The networks of the whole-model benchmark, and their variants."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from torchvision import models
 
 from tanhexp_cuda import LazyLearnableTanhExp, fuse, replace_activations
-from tanhexp_cuda.bench.contenders import Formula
+from tanhexp_cuda.bench.contenders import with_typed_formula
 
 VARIANTS = {
     "native": "the network's own activations: ReLU, Hardswish or SiLU",
@@ -17,6 +19,9 @@ VARIANTS = {
     "ours": "replace_activations(model)",
     "fused": "fuse(replace_activations(model))",
     "per_channel": "the same, with alpha and a learned for each channel",
+    "recomputing": "fused, inside recompute_activations(); eager training only",
+    "checkpointed": "fused, with torch.utils.checkpoint around each block; training only",
+    "budget": "fused, with an activation_memory_budget of 0.5; compiled training only",
 }
 CLASSES = 10
 
@@ -96,30 +101,81 @@ def lenet() -> nn.Module:
     )
 
 
+def tiny_bottlenecks() -> nn.Module:
+    return nn.Sequential(*(models.resnet.Bottleneck(16, 4) for _ in range(8)))
+
+
+def tiny_linears() -> nn.Module:
+    """On the CPU it has nothing to fuse."""
+    return nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(16, 16), nn.ReLU())))
+
+
+def vit() -> nn.Module:
+    """ViT-S/16."""
+    model = models.VisionTransformer(224, 16, num_layers=12, num_heads=6, hidden_dim=384, mlp_dim=1536)
+    model.heads.head.reset_parameters()  # It starts at zero, and so would every other gradient.
+    return model
+
+
 class Network(NamedTuple):
     make: Callable[[], nn.Module]
     example_shape: tuple[int, ...]
+    block: str  # the name of the class that `checkpointed` wraps
+    host_bound: bool = False
 
 
+_IMAGE = (3, 224, 224)
 NETWORKS = {
-    "resnet50": Network(torchvision.models.resnet50, (3, 224, 224)),
-    "mobilenet_v3": Network(torchvision.models.mobilenet_v3_large, (3, 224, 224)),
-    "lenet": Network(lenet, (3, 32, 32)),
-    "llama": Network(Llama, (128, Llama.WIDTH)),
-    "unet": Network(UNet, (3, 48, 48)),
+    "resnet18": Network(models.resnet18, _IMAGE, "BasicBlock"),
+    "resnet50": Network(models.resnet50, _IMAGE, "Bottleneck"),
+    "densenet121": Network(models.densenet121, _IMAGE, "_DenseLayer"),
+    "mobilenet_v2": Network(models.mobilenet_v2, _IMAGE, "InvertedResidual"),
+    "mobilenet_v3": Network(models.mobilenet_v3_large, _IMAGE, "InvertedResidual"),
+    "efficientnet_b0": Network(models.efficientnet_b0, _IMAGE, "MBConv"),
+    "vit": Network(vit, _IMAGE, "EncoderBlock"),
+    "lenet": Network(lenet, (3, 32, 32), "Sequential"),
+    "llama": Network(Llama, (128, Llama.WIDTH), "LlamaDecoderLayer"),
+    "unet": Network(UNet, (3, 48, 48), "UNetBlock"),
+    "tiny_bottlenecks": Network(tiny_bottlenecks, (16, 4, 4), "Bottleneck", host_bound=True),
+    "tiny_linears": Network(tiny_linears, (16,), "Sequential", host_bound=True),
 }
+
+
+class Checkpointed(nn.Module):
+    """Keeps only a block's inputs, and runs the block again in backward."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, x: Tensor | list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        x = [*x] if isinstance(x, list) else x  # DenseNet goes on to append to its list.
+        return checkpoint(partial(self.block, **kwargs), x, *args, use_reentrant=False)
+
+
+def _with_checkpoints(module: nn.Module, block: str) -> nn.Module:
+    if type(module).__name__ == block:
+        return Checkpointed(module)
+    for name, child in list(module.named_children()):
+        setattr(module, name, _with_checkpoints(child, block))
+    return module
 
 
 def make_variant(network: str, variant: str, examples: Tensor) -> nn.Module:
     """With one seed, every variant starts from the same weights. `examples` sizes the lazy modules."""
     model = NETWORKS[network].make()
     match variant:
+        case "native":
+            return model
         case "formula":
-            return replace_activations(model, Formula)
+            return with_typed_formula(replace_activations(model))
         case "ours":
             return replace_activations(model)
-        case "fused":
-            return fuse(replace_activations(model))
         case "per_channel":
             return fuse(replace_activations(model, LazyLearnableTanhExp, example_inputs=examples))
-    return model
+        case "checkpointed":
+            model = _with_checkpoints(model, NETWORKS[network].block)
+        case "budget":
+            # torch.compile would otherwise reuse the graph of `fused`, whatever the budget.
+            model = nn.Sequential(model)
+    return fuse(replace_activations(model))

@@ -39,8 +39,10 @@ def sweep(rows: pd.DataFrame, axes: Axes) -> None:
 
 
 def models(rows: pd.DataFrame, axes: Axes) -> None:
-    rows = rows.assign(run=rows.model + " " + rows.batch.astype(str) + " " + rows["mode"])
+    rows = rows.assign(
+        run=rows[["model", "batch", "layout", "task", "mode"]].astype(str).agg(" ".join, axis=1)
+    )
     times = rows.pivot_table("milliseconds", "run", "variant", sort=False)
     times.div(times.min(axis=1), axis=0).plot.barh(ax=axes, width=0.8, ylabel="")
-    axes.set_xlabel("time of a training step / the fastest variant's")
+    axes.set_xlabel("time of a step / the fastest variant's")
     axes.invert_yaxis()

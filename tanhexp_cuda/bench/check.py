@@ -9,12 +9,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from .._bounds import BOUNDS
 from .cases import Case, Tensors
 from .contenders import build
 from .higher_order import higher_order_run
 
-_TOLERANCE = {"float16": 2**-8, "bfloat16": 2**-5, "float32": 1e-4, "float64": 1e-9}
-_SUM_TOLERANCE = 1e-5  # per term of a parameter's gradient
 _FULL_SIZE = ("x", "other", "grad", "direction", "output", "tangent")
 _PIECE = 2**23  # elements; the formula in float64 needs about 100 bytes for each
 
@@ -90,9 +89,9 @@ def _unpacked(tensors: Tensors) -> Tensors:
 
 
 def _compare(case: Case, name: str, actual: Tensor, expected: Tensor, terms: int) -> None:
-    tolerance = _TOLERANCE[case.dtype]
+    tolerance = BOUNDS[case.torch_dtype].coarse_error
     # Rounding errors scale with the input, and those of a sum with its length too.
-    slack = tolerance * math.sqrt(terms) + _SUM_TOLERANCE * (terms - 1)
+    slack = tolerance * math.sqrt(terms) + BOUNDS[torch.float32].sum_error * (terms - 1)
     slack *= 1 + abs(case.centre)
     if case.use == "third":  # larger terms cancel, and three random factors multiply their errors
         slack *= 10

@@ -1,6 +1,7 @@
 """The layers that are timed: our fused op, and the same layer typed out around another activation."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import functional, modules
+from .._channels import cast
 from ..batch_norm import BatchNormTanhExp
 from .cases import NATIVE_PEERS, Case, Tensors
 
@@ -28,11 +30,10 @@ class Layer(NamedTuple):
     leaves: Tensors
 
 
-def formula(x: Tensor, alpha: Tensor | None = None, a: Tensor | None = None) -> Tensor:
+def formula(x: Tensor, alpha: Tensor | float | None = None, a: Tensor | float | None = None) -> Tensor:
     """TanhExp as one would type it."""
-    if alpha is None or a is None:
-        return x * torch.tanh(torch.exp(x))
-    return x * torch.tanh(torch.exp(alpha * x) + a)
+    exponential = torch.exp(x if alpha is None else alpha * x)
+    return x * torch.tanh(exponential if a is None else exponential + a)
 
 
 class Formula(nn.Module):
@@ -50,6 +51,31 @@ class Formula(nn.Module):
             return formula(x)
         shape = (-1,) + (1,) * (x.ndim - 2)
         return formula(x, self.alpha.view(shape), self.a.view(shape))
+
+
+def with_typed_formula(model: nn.Module) -> nn.Module:
+    """Makes the TanhExp modules of an unfused model compute `formula`, with their own alpha and a."""
+    for module in model.modules():
+        if isinstance(module, modules.TanhExpBase):
+            forward = _typed_gate if isinstance(module, modules.TanhExpGLU) else _typed_activation
+            module.forward = MethodType(forward, module)
+    return model
+
+
+def _typed_activation(module: Any, input: Tensor) -> Tensor:
+    def shaped(value: Tensor | float, neutral: float) -> Tensor | float | None:
+        if not isinstance(value, Tensor):
+            return None if value == neutral else value
+        later_dims = input.ndim - 1 - getattr(module, "dim", -1) % input.ndim
+        return value.view(()) if value.numel() == 1 else value.view(-1, *[1] * later_dims)
+
+    return cast(formula(input, shaped(module.alpha, 1), shaped(module.a, 0)), input.dtype)
+
+
+def _typed_gate(module: Any, gate: Tensor, up: Tensor | None = None) -> Tensor:
+    if up is None:
+        gate, up = gate.chunk(2, dim=-1)
+    return _typed_activation(module, gate) * up
 
 
 def build(name: str, case: Case, tensors: Tensors) -> Layer:

@@ -1,4 +1,4 @@
-"""The table of kernel timings, and what every table of results shares."""
+"""The tables of `bench` and `compare`, and what the project's other tables share with them."""
 
 import re
 from collections import defaultdict
@@ -74,6 +74,25 @@ def kernels(rows: Sequence[Row]) -> str:
         parts.append(PROMOTION_NOTE)
     if profiled:
         parts += [_PROFILE_LEGEND, markdown(profiled)]
+    return "\n\n".join(parts)
+
+
+def comparison(rows: Sequence[Row]) -> str:
+    """The first row of each task and mode is the one that the others are compared with."""
+    bases = {(row["task"], row["mode"]): row for row in reversed(rows)}
+    lines = []
+    for row in rows:
+        line = {column: row[column] for column in ("task", "mode", "variant")}
+        line |= dict.fromkeys(("ms", "speed", "peak MiB", "memory"))
+        if not row["note"]:
+            line |= {"ms": float(f"{row['milliseconds']:.4g}"), "peak MiB": row["peak_bytes"] / 2**20}
+            if not (base := bases[row["task"], row["mode"]])["note"]:
+                line["speed"] = base["milliseconds"] / row["milliseconds"]
+                line["memory"] = row["peak_bytes"] / base["peak_bytes"]
+        lines.append(line | {"note": "noisy" if row["noisy"] else row["note"]})
+    parts = [f"{title(rows[0])}. Speed and memory are over the model as it is.", markdown(lines)]
+    if any(row["noisy"] for row in rows):
+        parts.append(f"Some timings are {NOISE_WARNING}")
     return "\n\n".join(parts)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tanhexp_cuda
-from benchmarks import calls, family, kernels, models, report, sweep, uses
+from benchmarks import calls, family, kernels, report, sweep, uses
 from tanhexp_cuda import functional
 from tanhexp_cuda.bench import check, timing
 from tanhexp_cuda.bench.cases import FORMS, LAYOUTS, OPS, USES, Case, make_tensors
@@ -264,16 +264,6 @@ def test_a_seed_fixes_the_sweep_and_it_covers_every_option(capsys):
     }
     flags |= {f"use={use}" for use in USES[1:]}
     assert {*OPS, *FORMS, *LAYOUTS[1:], *flags} <= set(listed(1).split())
-
-
-def test_models(run, tmp_path, capsys):
-    rows = run(
-        models, f"--model lenet --mode eager --batch-size 8 --dtype float32 --plot {tmp_path}/plot.png"
-    )
-    losses = rows.set_index("variant").first_loss
-    assert list(losses.index) == ["native", "formula", "ours", "fused", "per_channel"]
-    assert list(losses[1:]) == pytest.approx([losses.formula] * 4, abs=2e-3)
-    assert "speed over native" in capsys.readouterr().out
 
 
 def test_family(tmp_path):

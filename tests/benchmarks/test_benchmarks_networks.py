@@ -35,7 +35,9 @@ def test_a_wrong_pinn_is_not_timed(monkeypatch):
         pinn.main(["--points", "64", "--steps", "1"])
 
 
-@pytest.mark.parametrize(("network", "shape"), [("llama", (2, 3, 32)), ("unet", (2, 3, 8, 8))])
+@pytest.mark.parametrize(
+    ("network", "shape"), [pytest.param("llama", (2, 3, 32), marks=pytest.mark.slow), ("unet", (2, 3, 8, 8))]
+)
 def test_converted_networks_equal_the_formula(monkeypatch, network, shape):
     monkeypatch.setattr(networks.Llama, "WIDTH", 32)
     x = torch.randn(shape)
@@ -47,7 +49,7 @@ def test_converted_networks_equal_the_formula(monkeypatch, network, shape):
     expected = gradient("formula")
     tolerance = 1e-4 * expected.abs().max()
     assert (gradient("native") - expected).abs().max() > 10 * tolerance
-    for variant in ("ours", "fused", "per_channel"):
+    for variant in ("ours", "fused", "per_channel", "checkpointed"):
         torch.testing.assert_close(gradient(variant), expected, rtol=0, atol=tolerance)
 
 

@@ -1,1 +1,0 @@
-from tanhexp_cuda.bench.contenders import Formula  # noqa: F401

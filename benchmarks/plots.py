@@ -1,1 +1,0 @@
-from benchmarks.support.plots import save  # noqa: F401

@@ -1,1 +1,0 @@
-from benchmarks.support.tables import markdown  # noqa: F401
