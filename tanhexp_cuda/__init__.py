@@ -2,6 +2,7 @@
 
 from ._native.loader import backend
 from .batch_norm import BatchNormTanhExp
+from .bench.comparison import compare
 from .functional import batch_norm_tanhexp, group_norm_tanhexp, tanhexp, tanhexp_glu
 from .fuse import fuse, unfuse
 from .modules import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, TanhExpGLU
@@ -22,6 +23,7 @@ __all__ = [
     "TanhExpGLU",
     "backend",
     "batch_norm_tanhexp",
+    "compare",
     "from_pretrained",
     "fuse",
     "group_norm_tanhexp",
