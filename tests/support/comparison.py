@@ -6,7 +6,7 @@ import oracle
 import torch
 from forms import ACTIVATIONS, along, groups_for
 
-from tanhexp_cuda._bounds import BOUNDS, HALF_S_ERROR, S_EPSILONS, SATURATED
+from tanhexp_cuda._bounds import BOUNDS, HALF_S_ERROR, HARDWARE_S_ERROR, S_EPSILONS, SATURATED
 from tanhexp_cuda._native.traits import traits_of
 
 
@@ -101,16 +101,42 @@ def _normalisation(form, arguments):
     return oracle.batch_norm(x, None, None, 1, 0, training=True), along(gain, 1, x)
 
 
+def _exact_with_terms_and_gain(form, tensors, grad):
+    """Adds the terms of a norm's weight, and the factor by which the norm magnifies rounding errors."""
+    exact, terms = _exact_with_terms(form, tensors, grad)
+    gain = 1.0
+    if "norm" in form.op and tensors[0].numel():
+        normalised, gain = _normalisation(form, form.arguments(tensors))
+        terms["weight"] = terms["bias"] * normalised
+        terms["s in weight"] = terms["s in bias"] * normalised.abs()
+    return exact, terms, gain
+
+
+def _summed_like(gradient, terms, dim):
+    return terms.sum_to_size(along(gradient, dim, terms).shape).reshape(gradient.shape)
+
+
+def without_the_error_of_s(form, tensors, grad, gradients):
+    """Moves each parameter's gradient towards its exact value, as far as the hardware's s can be to blame."""
+    if not approximates_s(tensors[0]):
+        return gradients
+    exact, terms, _ = _exact_with_terms_and_gain(form, tensors, grad)
+    mended = []
+    for name, gradient in zip((form.names[i] for i in form.differentiable), gradients, strict=True):
+        if name not in ACTIVATIONS:
+            room = HARDWARE_S_ERROR * _summed_like(
+                gradient, terms[f"s in {name}"] * terms["is_sloped"], form.dim
+            )
+            gradient = gradient + (exact[name] - gradient).clamp(-room, room).to(gradient.dtype)
+        mended.append(gradient)
+    return mended
+
+
 def expectations(form, tensors, grad):
     """For each result of `run`, its exact value and its tolerance. Inputs must be of order 1."""
     arguments = form.arguments(tensors)
     x = arguments["x"]
-    exact, terms = _exact_with_terms(form, tensors, grad)
-    gain = 1.0
-    if "norm" in form.op and x.numel():
-        normalised, gain = _normalisation(form, arguments)
-        terms["weight"] = terms["bias"] * normalised
-        terms["s in weight"] = terms["s in bias"] * normalised.abs()
+    exact, terms, gain = _exact_with_terms_and_gain(form, tensors, grad)
     error = BOUNDS[x.dtype].arithmetic_error
     expected = {}
     for name, value in exact.items():
@@ -126,14 +152,13 @@ def expectations(form, tensors, grad):
             slack = (info.eps + error * gain) * gain * size
         else:
             magnitudes = terms[name].abs() * gain
-            shape = along(value, form.dim, magnitudes).shape
             # The second term is for short sums, where cancellation inside a term does not average out.
             slack = BOUNDS[x.dtype].sum_error * (magnitudes + gain * value.numel() / magnitudes.numel())
             if approximates_s(x):
                 slack += HALF_S_ERROR * terms[f"s in {name}"] * terms["is_sloped"]
             if name == "alpha":
                 slack += S_EPSILONS * torch.finfo(arithmetic_type(x.dtype)).eps * terms["s in alpha"]
-            slack = slack.sum_to_size(shape).reshape(value.shape)
+            slack = _summed_like(value, slack, form.dim)
         expected[name] = value, rounding + slack
     return expected
 
