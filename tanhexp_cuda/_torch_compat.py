@@ -146,6 +146,11 @@ def innermost_saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[
     return _top_saved_tensors_hooks(False)
 
 
+def packed_input_of(node: Any) -> object:
+    """What the pack hook made of the argument `input` that a native op's autograd node saved."""
+    return node._raw_saved_input.data
+
+
 def hide_from_selective_checkpointing(pack: Any, outer_hooks: object) -> None:
     """Selective checkpointing then sees `outer_hooks`. On torch 2.16 it raises under any user's hooks."""
     pack._checkpoint_internal, pack._user_hooks = True, outer_hooks
