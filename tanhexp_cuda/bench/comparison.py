@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,11 +14,11 @@ from .._model.undoing import ExampleInputs, check_example, state_restored
 from ..modules import check_model
 
 
-@dataclass(frozen=True, repr=False)
 class Comparison:
     """Prints as a table. `rows` has a dict for each of the table's lines."""
 
-    rows: list[dict[str, Any]]
+    def __init__(self, rows: list[dict[str, Any]]) -> None:
+        self.rows = rows
 
     def __repr__(self) -> str:
         from . import table
