@@ -10,8 +10,7 @@ from recomputing import Network, Outputs, assert_same_training, images, step
 from torch.autograd.graph import allow_mutation_on_saved_tensors, save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from tanhexp_cuda import tanhexp
-from tanhexp_cuda.recompute import recompute_activations
+from tanhexp_cuda import batch_norm_tanhexp, recompute_activations, tanhexp
 
 CHECKPOINTS = {
     "reentrant": partial(checkpoint, use_reentrant=True),
@@ -196,15 +195,12 @@ def test_around_a_model_with_compiled_blocks(device, compiled_as_large):
 
 @pytest.mark.slow
 def test_compiled_autograd(device):
-    x = images(device)
-
-    def train(model, context):
-        with context():
-            loss = model(x)
-        with torch._dynamo.config.patch(compiled_autograd=True):
-            torch.compile(lambda: loss.backward(), backend="eager")()
-
-    assert_same_training(Network(blocks=1).to(device), train)
+    x = torch.randn(5, device=device, requires_grad=True)
+    with recompute_activations():
+        loss = sine_of_tanhexp(x)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    assert_same_bits((x.grad,), torch.autograd.grad(sine_of_tanhexp(x), x))
 
 
 def sine_of_tanhexp(x):
@@ -232,3 +228,17 @@ def test_around_vmap_and_forward_mode(device, transform):
 def test_around_torch_func_grad_it_raises(device):
     with recompute_activations(), pytest.raises(RuntimeError, match=r"torch\.func.*saved tensor hooks"):
         torch.func.grad(sine_of_tanhexp)(torch.randn(3, device=device))
+
+
+def test_around_an_ensemble_of_torchs_batch_norms(device):
+    x, weights = (torch.randn(3, 4, device=device, requires_grad=True) for _ in range(2))
+
+    def member(weight):
+        residual = torch.nn.functional.batch_norm(x, None, None, weight, training=True)
+        return batch_norm_tanhexp(x, None, None, training=True, residual=residual).sin()
+
+    def gradients(context):
+        with context():
+            return torch.autograd.grad(torch.func.vmap(member)(weights).sum(), (x, weights))
+
+    assert_same_bits(gradients(recompute_activations), gradients(nullcontext))

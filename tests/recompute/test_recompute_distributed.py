@@ -13,8 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from tanhexp_cuda import batch_norm_tanhexp
-from tanhexp_cuda.recompute import recompute_activations
+from tanhexp_cuda import batch_norm_tanhexp, recompute_activations
 
 pytestmark = pytest.mark.slow
 

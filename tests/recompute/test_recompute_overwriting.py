@@ -6,8 +6,7 @@ import pytest
 import torch
 from comparison import assert_same_bits
 
-from tanhexp_cuda import batch_norm_tanhexp, tanhexp
-from tanhexp_cuda.recompute import recompute_activations
+from tanhexp_cuda import batch_norm_tanhexp, recompute_activations, tanhexp
 
 
 def raises_as_torch_does():

@@ -15,9 +15,9 @@ from tanhexp_cuda import (
     LearnableTanhExp,
     batch_norm_tanhexp,
     group_norm_tanhexp,
+    recompute_activations,
     tanhexp_glu,
 )
-from tanhexp_cuda.recompute import recompute_activations
 
 CHANNELS = 4
 

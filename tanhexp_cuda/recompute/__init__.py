@@ -1,4 +1,4 @@
-"""`recompute_activations`. The hooks that do the work are in `_ops/recipes.py`."""
+"""`recompute_activations`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,10 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from ._native import loader
-from ._ops import ACTIVATION, BATCH_NORM, GATE, GROUP_NORM
-from ._ops.recipes import Packer, unpack
-from ._torch_compat import are_func_transforms_active, innermost_saved_tensors_hooks
+from .._native import loader
+from .._torch_compat import are_func_transforms_active, innermost_saved_tensors_hooks
+from .hooks import Packer, unpack
 
 
 @contextmanager
@@ -28,5 +27,5 @@ def recompute_activations() -> Iterator[None]:
     if outer is not None and isinstance(outer[0], Packer):
         yield
         return
-    with saved_tensors_hooks(Packer((ACTIVATION, GATE, BATCH_NORM, GROUP_NORM), outer), unpack):
+    with saved_tensors_hooks(Packer(outer), unpack):
         yield
