@@ -29,6 +29,7 @@ VARIANTS = ("formula", "ours", "fused")
 _COLUMNS = ("variant", "accuracy", "seconds", "final_loss", "largest_loss_gap")
 _BATCH = 128
 _SMOOTHING = 25  # steps
+_LINES = {"formula": ("lightgrey", 5), "ours": ("C0-", 2), "fused": ("C1--", 1)}  # style and width
 
 
 def network(variant: str) -> nn.Module:
@@ -89,7 +90,8 @@ def plot(losses: pd.DataFrame, path: Path) -> None:
     figure = Figure((6.5, 3.3), layout="constrained")
     axes = figure.subplots()
     smooth = losses.rolling(_SMOOTHING, min_periods=1).mean()
-    for variant, width, style in zip(VARIANTS, (5, 2, 1), ("lightgrey", "C0-", "C1--"), strict=True):
+    for variant in smooth:
+        style, width = _LINES[variant]
         axes.semilogy(smooth[variant], style, linewidth=width, label=variant)
     axes.set(title="MNIST, per-channel alpha and a", xlabel="step")
     axes.set_ylabel(f"training loss, mean of {_SMOOTHING} steps")
@@ -100,6 +102,7 @@ def plot(losses: pd.DataFrame, path: Path) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = with_report(device_parser(__doc__))
     parser.add_argument("data", nargs="?", type=Path, help="folder of the four .gz files (default: download)")
+    parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--epochs", type=positive, default=2, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--min-accuracy", type=float, default=0, help="fail below this percentage")
@@ -111,11 +114,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     image, options.plot = options.plot, None  # the loss curves are drawn here, since no row holds them
     with recording("mnist", _COLUMNS, options) as results:
-        runs = {variant: run(variant, data, options) for variant in VARIANTS}
+        runs = {variant: run(variant, data, options) for variant in options.variant}
         losses = pd.DataFrame({variant: curve for variant, (curve, _) in runs.items()})
         for variant, (_, scores) in runs.items():
             final_loss = losses[variant].tail(_SMOOTHING).mean()
-            gap = (losses[variant] - losses.formula).abs().max()
+            gap = (losses[variant] - losses.formula).abs().max() if "formula" in runs else math.nan
             results.add([{"variant": variant, **scores, "final_loss": final_loss, "largest_loss_gap": gap}])
     if image:
         plot(losses, image)
