@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import csv
 import hashlib
 import json
 import os
@@ -13,14 +14,20 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.suite.steps import Step
 
 ROOT = Path(__file__).resolve().parents[2]
-PASSED, FAILED, UNFINISHED = "passed", "FAILED", "out of time"
+PASSED, FAILED, UNFINISHED, TOO_LARGE = "passed", "FAILED", "out of time", "too large for this GPU"
 
 _POLL_SECONDS = 0.1
+
+
+class _Running(NamedTuple):
+    step: Step
+    process: subprocess.Popen[bytes]
+    start: float
 
 
 class Folder:
@@ -61,6 +68,11 @@ class Folder:
     def output(self, step: Step, suffix: str) -> Path:
         return self.path / f"{step.name}.{suffix}"
 
+    def rows(self, step: Step) -> list[dict[str, str]]:
+        """The rows of the step's CSV file. A row that was not timed has a note that says why."""
+        path = self.output(step, "csv")
+        return list(csv.DictReader(path.read_text().splitlines(keepends=True))) if path.exists() else []
+
     def _save(self) -> None:
         draft = self.file.with_suffix(".tmp")
         draft.write_text(json.dumps(self.state, indent=1))
@@ -68,48 +80,74 @@ class Folder:
 
 
 def run_together(steps: Sequence[Step], folder: Folder, options: argparse.Namespace, deadline: float) -> None:
-    """Starts the steps at once, and stops those that are still running at the deadline."""
-    start = time.monotonic()
-    running: dict[str, tuple[Step, subprocess.Popen[bytes]]] = {}
+    """Starts each step as soon as the GPU has room for it, and stops those that still run at the deadline."""
+    waiting, running = list(steps), dict[str, _Running]()
 
-    def finish(step: Step, status: str) -> None:
-        seconds = time.monotonic() - start
-        folder.update(step, status=status, seconds=round(folder.record(step).get("seconds", 0) + seconds))
-        print(f"{step.name}: {status} after {seconds:.0f} s; see {folder.output(step, 'log')}", flush=True)
+    def has_room_for(step: Step) -> bool:
+        together = [step, *(other.step for other in running.values())]
+        return not running or sum(each.gib(options.gpu_gib) for each in together) <= options.gpu_gib
 
     try:
-        for step in steps:
-            folder.update(step, status=UNFINISHED, command=_published_command(step, options))
-            with folder.output(step, "log").open("w") as log:
-                try:
-                    process = subprocess.Popen(
-                        _command(step, folder, options),
-                        cwd=ROOT,
-                        env=os.environ | {"PYTHONUNBUFFERED": "1"} | step.environment,
-                        stdin=subprocess.DEVNULL,
-                        stdout=log,
-                        stderr=subprocess.STDOUT,
-                        start_new_session=True,  # so that its workers can be stopped with it
-                    )
-                except OSError as error:
-                    print(error, file=log)
-                    finish(step, FAILED)
-                else:
-                    running[step.name] = step, process
-        while running and time.monotonic() < deadline:
+        while (waiting or running) and time.monotonic() < deadline:
+            for step in list(waiting):
+                if has_room_for(step):
+                    waiting.remove(step)
+                    if started := _start(step, folder, options):
+                        running[step.name] = started
             time.sleep(_POLL_SECONDS)
-            for step, process in list(running.values()):
+            for step, process, start in list(running.values()):
                 if process.poll() is not None:
                     del running[step.name]
-                    printed = folder.output(step, "log").read_text(errors="replace")
-                    complete = all(re.search(pattern, printed) for pattern in step.must_print)
-                    finish(step, PASSED if process.returncode == 0 and complete else FAILED)
+                    passed = process.returncode == 0 and _has_results(step, folder)
+                    _finish(step, folder, PASSED if passed else FAILED, start)
     finally:
-        for step, process in running.values():
+        for step, process, start in running.values():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            finish(step, UNFINISHED)
+            _finish(step, folder, UNFINISHED, start)
+
+
+def _start(step: Step, folder: Folder, options: argparse.Namespace) -> _Running | None:
+    """The step's process, or None if the step ended without one."""
+    start = time.monotonic()
+    folder.update(step, status=UNFINISHED, command=_published_command(step, options))
+    with folder.output(step, "log").open("w") as log:
+        if options.gpu_gib < step.least_gpu_gib:
+            print(f"This step needs a GPU of {step.least_gpu_gib} GiB.", file=log)
+            _finish(step, folder, TOO_LARGE, start)
+            return None
+        try:
+            process = subprocess.Popen(
+                _command(step, folder, options),
+                cwd=ROOT,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"} | step.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # so that the step's workers can be stopped with it
+            )
+        except OSError as error:
+            print(error, file=log)
+            _finish(step, folder, FAILED, start)
+            return None
+    return _Running(step, process, start)
+
+
+def _has_results(step: Step, folder: Folder) -> bool:
+    """A command can exit with 0 after it skipped every test, or timed no case."""
+    log = folder.output(step, "log")
+    if step.timed and all(row.get("note") for row in folder.rows(step)):
+        with log.open("a") as file:
+            print("The step timed nothing.", file=file)
+        return False
+    return all(re.search(pattern, log.read_text(errors="replace")) for pattern in step.must_print)
+
+
+def _finish(step: Step, folder: Folder, status: str, start: float) -> None:
+    seconds = time.monotonic() - start
+    folder.update(step, status=status, seconds=round(folder.record(step).get("seconds", 0) + seconds))
+    print(f"{step.name}: {status} after {seconds:.0f} s; see {folder.output(step, 'log')}", flush=True)
 
 
 def _command(step: Step, folder: Folder, options: argparse.Namespace) -> list[str]:
