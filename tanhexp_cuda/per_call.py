@@ -3,9 +3,8 @@
 Users pickle these: the class paths, attribute names and names of the hooks are a stored format.
 """
 
+import dis
 import inspect
-import itertools
-import os
 import threading
 from collections.abc import Iterable, Sequence
 from types import FrameType
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ._torch_compat import call_with_side_effects, is_in_backward
+from ._torch_compat import call_with_side_effects, hooks_of, is_in_backward
 
 _SKIPPED_FRAMES = (f"{__package__}.", nn.Module.__module__)
 
@@ -23,7 +22,7 @@ _SKIPPED_FRAMES = (f"{__package__}.", nn.Module.__module__)
 class Caller(NamedTuple):
     """One frame on the way from a block to its activation, as seen for the example."""
 
-    position: str
+    function: str
     invocation: int  # equal for calls that one run of that function made
 
 
@@ -37,25 +36,36 @@ def calling_frames(frame: FrameType | None) -> list[FrameType]:
     return frames
 
 
-def position_of(frame: FrameType) -> str:
-    """Lines count from the top of the function, so that edits elsewhere in the file do not move them."""
-    code = frame.f_code
-    line = (frame.f_lineno or 0) - code.co_firstlineno
-    return f"{os.path.basename(code.co_filename)}:{code.co_name}+{line}"
+def _callers_from(stored: Sequence[Sequence[Any]]) -> list[list[Caller]]:
+    """0.3.0 stored "file.py:function+line" where there is now the function's name."""
+    return [[Caller(at.rpartition(":")[2].partition("+")[0], run) for at, run in entry] for entry in stored]
 
 
 class _Progress:
-    """How many calls one thread has made within the block."""
+    """How many calls one thread has made: within the block, and from each function outside it."""
 
     def __init__(self) -> None:
         self.calls = 0
         self.in_block = False
+        self.unfinished: dict[int, tuple[FrameType, int]] = {}
 
     def move_to(self, calls: int, in_block: bool) -> None:
         call_with_side_effects(_Progress._write, self, calls, in_block)
 
     def _write(self, calls: int, in_block: bool) -> None:
         self.calls, self.in_block = calls, in_block
+
+    def next_entry(self, frame: FrameType, entries: list[int]) -> int:
+        """Holding `frame` tells its run from the next. The last call lets go of it, and of its tensors."""
+        earlier, calls = self.unfinished.pop(entries[0], (frame, 0))
+        if earlier is not frame:
+            # An exception may end a run at any call, but a run that returned must have made them all.
+            if dis.opname[earlier.f_code.co_code[earlier.f_lasti]].startswith("RETURN"):
+                raise _miscounted(f"the previous run of {frame.f_code.co_name}", calls, len(entries))
+            calls = 0
+        if calls + 1 < len(entries):
+            self.unfinished[entries[0]] = frame, calls + 1
+        return entries[calls]
 
 
 class _PerThread(threading.local):
@@ -71,13 +81,12 @@ class _PerThread(threading.local):
 class PerCall(nn.ModuleList):
     """Stands in for a module like ResNet's `relu`: a block's n-th call goes to the n-th entry.
 
-    Outside a call of the block, as in `vae.decode(z)`, the entry is the one that the same line called for the
-    example. `only_forward` says that no method but the block's `forward` names the activation.
+    Outside a call of the block, as in `vae.decode(z)`, a function's n-th call goes to the entry that its n-th
+    call had for the example. `only_forward` says that no method but the block's `forward` names the
+    activation.
     """
 
-    # For pickles that lack them.
-    callers: Sequence[Sequence[Caller]] = ()
-    only_forward = False
+    only_forward = False  # Pickles from before 0.3.0 lack it.
 
     def __init__(
         self,
@@ -87,7 +96,7 @@ class PerCall(nn.ModuleList):
         only_forward: bool = False,
     ) -> None:
         super().__init__(activations)
-        self.callers, self.only_forward = callers, only_forward
+        self.callers, self.only_forward = _callers_from(callers), only_forward
         self._thread = _PerThread()
         self._last_hook_id = 0
 
@@ -96,54 +105,51 @@ class PerCall(nn.ModuleList):
         block.register_forward_pre_hook(self._enter_block)
         self._last_hook_id = block.register_forward_hook(self._leave_block, always_call=True).id
 
+    def counts_within(self, block: object) -> bool:
+        hooks = hooks_of(block) if isinstance(block, nn.Module) else ()
+        return any(getattr(table[key], "__self__", None) is self for table, key, _ in hooks)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({**state, "callers": _callers_from(state.get("callers", ()))})
         # Each process numbers hooks from 0, so a later hook on the block could overwrite ours.
         RemovableHandle.next_id = max(RemovableHandle.next_id, self._last_hook_id + 1)
 
-    def upcoming(self) -> nn.Module:
-        """The activation that this thread's next call goes to."""
-        return self[self._index(step=0)]
-
     def take(self) -> nn.Module:
         """Counts a call, and returns the activation that it goes to."""
-        return self[self._index(step=1)]
-
-    def _index(self, step: int) -> int:
         progress = self._thread.progress
-        calls = progress.calls
+        calls, in_block = progress.calls, progress.in_block
         if torch.compiler.is_dynamo_compiling():
-            in_block, counts = progress.in_block, progress.in_block or self.only_forward
-        elif progress.in_block and (self.only_forward or not self.callers):
-            in_block = counts = True
-        else:
+            if not (in_block or self.only_forward):
+                raise _unmatched()
+        elif not (in_block and self.only_forward):
             frames = calling_frames(inspect.currentframe())
             # A KeyboardInterrupt skips the hook that ends the block, and leaves `in_block` set.
-            in_block = progress.in_block and any("forward" in frame.f_code.co_name for frame in frames)
-            if not in_block and self.callers:
-                return self._index_by_caller(frames, step)
-            counts = in_block or (frames[0].f_code.co_name == "forward" and not is_in_backward())
-        if not counts:
-            raise _unmatched()
-        if step:
-            # block.forward(x) runs no hooks, so there the count wraps to 0 after the last entry.
-            progress.move_to(calls + 1 if in_block else (calls + 1) % len(self), in_block)
-        return calls % len(self)
+            if not (in_block and any("forward" in frame.f_code.co_name for frame in frames)):
+                return self[progress.next_entry(*self._match_caller(frames))]
+        # A compiled block.forward(x) runs no hooks, so there the count wraps to 0 after the last entry.
+        progress.move_to(calls + 1 if in_block else (calls + 1) % len(self), in_block)
+        return self[calls % len(self)]
 
-    def _index_by_caller(self, frames: list[FrameType], step: int) -> int:
-        positions = [position_of(frame) for frame in frames]
-        agreeing = [_frames_in_common(callers, positions) for callers in self.callers]
-        depth = max(agreeing)
-        entries = [index for index, count in enumerate(agreeing) if count == depth]
-        if not depth or len({self.callers[index][depth - 1].invocation for index in entries}) > 1:
-            raise _unmatched()
-        # A loop makes several calls from one line. Their count is kept in its frame, and so ends with it.
-        counters, key = frames[depth - 1].f_locals, f"<calls to {id(self)} from entry {entries[0]}>"
-        calls = counters.get(key, 0)
-        if calls >= len(entries):
-            raise _unmatched()
-        counters[key] = calls + step
-        return entries[calls]
+    def _match_caller(self, frames: list[FrameType]) -> tuple[FrameType, list[int]]:
+        """The innermost frame whose function ran just once on this path for the example, and its entries."""
+        # Pickles from before 0.3.0 have no callers. In backward, their `forward` may be a part of the block.
+        callers = self.callers or [[] if is_in_backward() else [Caller("forward", 0)]] * len(self)
+        known = {caller.function for entry in callers for caller in entry}
+        # Tools such as higher and accelerate put a `patched_forward` or `new_forward` around each module.
+        frames = [f for f in frames if f.f_code.co_name in known or not f.f_code.co_name.endswith("_forward")]
+        entries = list(range(len(self)))
+        for depth, frame in enumerate(frames):
+            at_depth = {entry: callers[entry][depth] for entry in entries if depth < len(callers[entry])}
+            entries = [entry for entry, caller in at_depth.items() if caller.function == frame.f_code.co_name]
+            if len({at_depth[entry] for entry in entries}) == 1 and not self._is_outside_block(frame):
+                return frame, entries
+        raise _unmatched()
+
+    def _is_outside_block(self, frame: FrameType) -> bool:
+        """A module around the block has methods of the same names, such as `forward`."""
+        owner = frame.f_locals.get("self")
+        inner = owner.modules() if isinstance(owner, nn.Module) else ()
+        return any(module is not owner and self.counts_within(module) for module in inner)
 
     def forward(self, input: Tensor) -> Tensor:
         return self.take()(input)
@@ -156,17 +162,15 @@ class PerCall(nn.ModuleList):
         self._thread.progress.move_to(0, False)
         # There is no output when the block raised.
         if output is not None and calls not in (0, len(self)):
-            raise RuntimeError(
-                f"{type(block).__name__} called one activation {calls} times, but {len(self)} "
-                "times on example_inputs, so calls cannot be matched with their modules; give "
-                "each call an attribute of its own, or convert this block without example_inputs"
-            )
+            raise _miscounted(type(block).__name__, calls, len(self))
 
 
-def _frames_in_common(callers: Sequence[Caller], positions: list[str]) -> int:
-    """How many of the innermost frames are where they were for the example."""
-    same = (caller.position == position for caller, position in zip(callers, positions, strict=False))
-    return sum(itertools.takewhile(bool, same))
+def _miscounted(caller: str, calls: int, expected: int) -> RuntimeError:
+    return RuntimeError(
+        f"{caller} called one activation {calls} times, but {expected} times on example_inputs, so calls "
+        "cannot be matched with their modules; give each call an attribute of its own, or convert this "
+        "block without example_inputs"
+    )
 
 
 def _unmatched() -> RuntimeError:

@@ -3,9 +3,9 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..modules import TanhExpBase
-from ..per_call import Caller, calling_frames, position_of
+from ..per_call import Caller, calling_frames
 from .channels import Channels, ChannelTracker
 from .sites import Site, class_of_function, is_target
-from .undoing import ExampleInputs, call_on_copies, effects_undone
+from .undoing import ExampleInputs, call_on_copies, effects_undone, state_restored
 
 
 @dataclass(eq=False)
@@ -34,15 +34,20 @@ class SiteCall:
     site: Site
     within: tuple[Visit, ...]  # outermost first
     callers: list[Caller]  # innermost first
+    line: tuple[CodeType, int]  # of the innermost caller
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
     channels: Channels | None
 
+    def visit_of(self, block: nn.Module | None) -> Visit | None:
+        return next((visit for visit in reversed(self.within) if visit.module is block), None)
+
 
 @dataclass
 class Observations:
     calls: list[SiteCall] = field(default_factory=list)
+    calls_in_training: list[SiteCall] = field(default_factory=list)
     # How often each module called a function such as F.gelu itself, by the function's name.
     functions: Counter[tuple[nn.Module, str]] = field(default_factory=Counter)
     visits: Counter[nn.Module] = field(default_factory=Counter)
@@ -84,10 +89,13 @@ class _Recorder(TorchFunctionMode):
 
     def call_site(self, site: Site, x: Tensor) -> Tensor:
         frames = calling_frames(inspect.currentframe())
-        callers = [Caller(position_of(f), self.frames.setdefault(f, len(self.frames))) for f in frames]
-        self.seen.calls.append(
-            SiteCall(site, tuple(self.within), callers, x.shape, x.dtype, x.device, self.channels.of(x))
+        callers = [Caller(f.f_code.co_name, self.frames.setdefault(f, len(self.frames))) for f in frames]
+        line, within, channels = (
+            (frames[0].f_code, frames[0].f_lineno),
+            tuple(self.within),
+            self.channels.of(x),
         )
+        self.seen.calls.append(SiteCall(site, within, callers, line, x.shape, x.dtype, x.device, channels))
         self.in_site = True
         try:
             return site.original(x)
@@ -109,7 +117,7 @@ class _Probe(nn.Module):
 def run_example(
     model: nn.Module, sites: list[Site], inputs: ExampleInputs, *, training: bool
 ) -> Observations:
-    """Runs the model once, with no trace. With `training`, its modules but the norms keep their modes."""
+    """Runs the model once and undoes the effects. With `training`, all but the norms keep their modes."""
     recorder = _Recorder()
     with effects_undone(model), ExitStack() as stack:
         stack.callback(recorder.frames.clear)
@@ -126,17 +134,21 @@ def run_example(
 
 
 def set_modes(model: nn.Module, *, training: bool) -> None:
-    # Not train(), which a model may override to merge weights. Norms refuse to train on a batch of 1.
+    # A model may override train() to merge weights, so that is not called. Norms cannot train on one sample.
     for module in model.modules():
         module.training &= training and not hasattr(module, "track_running_stats")
 
 
 def observe(model: nn.Module, sites: list[Site], inputs: ExampleInputs) -> Observations:
-    """What `inputs` makes the model call, in eval mode and, if that misses a site, in training."""
+    """What `inputs` makes the model call in eval mode, and in training unless that raises."""
     seen = run_example(model, sites, inputs, training=False)
-    reached = {call.site for call in seen.calls}
-    missed = [site for site in sites if site not in reached]
-    if missed and model.training:
+    # An example need not suit training: a detector, for one, raises without its targets.
+    with state_restored(model), suppress(Exception):
+        for module in model.modules():
+            module.training = True
+        seen.calls_in_training = run_example(model, sites, inputs, training=True).calls
+    if model.training:
         # Auxiliary heads run only in training.
-        seen.calls += run_example(model, missed, inputs, training=True).calls
+        reached = {call.site for call in seen.calls}
+        seen.calls += [call for call in seen.calls_in_training if call.site not in reached]
     return seen

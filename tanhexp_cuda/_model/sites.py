@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .._torch_compat import children_of
+from .._torch_compat import children_of, tree_leaves
 from .methods import divides_by_six, methods_naming
 
 Targets = tuple[type[nn.Module], ...]
@@ -17,7 +17,7 @@ _TORCH_TARGETS = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.RReLU, nn.ELU, nn.CELU, nn.SELU),
     *(nn.Hardswish, nn.GELU, nn.SiLU, nn.Mish),
 )
-# By name, so that neither library has to be installed or imported.
+# These classes are known by name, so that neither library has to be installed or imported.
 _LIBRARY_TARGETS = {
     "timm": {
         *("GELU", "GELUTanh", "QuickGELU", "Swish", "SwishMe", "HardSwish", "HardSwishMe"),
@@ -31,6 +31,7 @@ _LIBRARY_TARGETS = {
 }
 _CLASS_OF_FUNCTION = {name.lower(): getattr(nn, name) for name in nn.modules.activation.__all__}
 _TRANSFORMER_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+_MODULE_ATTRIBUTES = set(vars(nn.Module()))
 
 
 @dataclass(eq=False)
@@ -77,7 +78,7 @@ def overrides_forward(kind: type) -> bool:
 
 
 def name_of_function(function: Callable[..., Any]) -> str:
-    """Also of a `partial`, and of a module."""
+    """The name of a function, of the function in a `partial`, or of a module's class."""
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
@@ -86,9 +87,9 @@ def class_of_function(name: str) -> type[nn.Module] | None:
     return _CLASS_OF_FUNCTION.get(name.replace("_", ""))
 
 
-def _is_target_function(function: Callable[..., Any], targets: Targets | None) -> bool:
-    """A function counts as its class, and one with no class only by default."""
-    kind = class_of_function(name_of_function(function))
+def _is_target_held(held: Callable[..., Any], targets: Targets | None) -> bool:
+    """A function counts as its class. A function with no class is a target only by default."""
+    kind = type(held) if isinstance(held, nn.Module) else class_of_function(name_of_function(held))
     return targets is None if kind is None else is_target(kind, targets)
 
 
@@ -107,23 +108,35 @@ def needed_range(site: Site) -> str | None:
 
 
 def find_sites(model: nn.Module, targets: Targets | None) -> list[Site]:
-    """The sites that hold one of `targets`, in the order of definition."""
-    return list(_walk("", (model,), targets, {model}))
+    """The sites that hold one of `targets` and lie inside none, in the order of definition."""
+    found: dict[tuple[nn.Module, str], Site] = {}
+    for site in all_sites(model):
+        if _is_target_held(site.original, targets) and not any(
+            is_target(type(ancestor), targets) for ancestor in site.ancestors[:-1]
+        ):
+            found.setdefault((site.ancestors[0], site.attribute), site)
+    return list(found.values())
 
 
-def _walk(
-    prefix: str, ancestors: tuple[nn.Module, ...], targets: Targets | None, visited: set[nn.Module]
-) -> Iterator[Site]:
-    parent = ancestors[0]
-    for name, child in children_of(parent).items():
-        if child is not None and is_target(type(child), targets):
-            yield Site(prefix + name, ancestors, child)
-        elif child is not None and child not in visited:
-            visited.add(child)
-            yield from _walk(f"{prefix}{name}.", (child, *ancestors), targets, visited)
-    holds_function = isinstance(parent, _TRANSFORMER_LAYERS) and "activation" not in children_of(parent)
-    if holds_function and _is_target_function(function := vars(parent)["activation"], targets):
-        yield Site(prefix + "activation", ancestors, function)
+def all_sites(model: nn.Module, path: str = "", outer: tuple[nn.Module, ...] = ()) -> Iterator[Site]:
+    """Every attribute that could hold an activation, once for each path that leads to it."""
+    ancestors, table = (model, *outer), dict[str, Any](children_of(model))
+    if isinstance(model, _TRANSFORMER_LAYERS):
+        table.setdefault("activation", model.activation)  # which may be a function
+    for name, held in table.items():
+        if held is not None and held not in ancestors:
+            yield Site(path + name, ancestors, held)
+            if isinstance(held, nn.Module):
+                yield from all_sites(held, f"{path}{name}.", ancestors)
+
+
+def unregistered(model: nn.Module, targets: Targets | None) -> Iterator[tuple[str, nn.Module]]:
+    """The `targets` in plain lists, tuples and dicts, which are not sites, each with its attribute's path."""
+    for prefix, parent in model.named_modules():
+        for name in sorted(vars(parent).keys() - _MODULE_ATTRIBUTES - children_of(parent).keys()):
+            for leaf in tree_leaves(vars(parent)[name]):
+                if issubclass(type(leaf), nn.Module) and is_target(type(leaf), targets):
+                    yield f"{prefix}.{name}".lstrip("."), leaf
 
 
 def excluded(model: nn.Module, exclude: str | Iterable[str]) -> set[str]:
@@ -133,9 +146,8 @@ def excluded(model: nn.Module, exclude: str | Iterable[str]) -> set[str]:
         raise TypeError(f"exclude must be names of modules, got {exclude!r}")
     # An attribute has several names when its parent has. One module in two attributes is two places.
     names_of: dict[tuple[nn.Module, str], list[str]] = defaultdict(list)
-    for prefix, parent in model.named_modules(remove_duplicate=False):
-        for attribute in {*children_of(parent), *["activation"] * isinstance(parent, _TRANSFORMER_LAYERS)}:
-            names_of[parent, attribute].append(f"{prefix}.{attribute}".lstrip("."))
+    for site in all_sites(model):
+        names_of[site.ancestors[0], site.attribute].append(site.path)
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for names in names_of.values() for name in names):
             raise ValueError(f"exclude has {pattern!r}, which names nothing inside {type(model).__name__}")

@@ -11,10 +11,8 @@ from .._model.sites import Targets, excluded, find_sites, needed_range
 from .._model.undoing import ExampleInputs, check_example
 from ..functional import tanhexp
 from ..modules import Activation, TanhExp, check_model
-from . import matching, pretrained
+from . import matching, neighbours, saving
 from .caveats import Caveats
-from .inplace import unseen_inputs
-from .neighbours import Neighbours
 from .output_change import output_change
 from .planning import Factory, Plan, plan_sites
 
@@ -32,7 +30,7 @@ def replace_activations(
 ) -> Model:
     """Give each activation site of `model` a new module, in place, and return `model`.
 
-    The new module takes over the old one's hooks and the meaning of its `inplace`, and is frozen if the
+    The new module takes over the old one's hooks and `inplace`, and is frozen if the
     weights next to it are. Functional calls such as `F.relu` stay. If this raises, the model is unchanged.
 
     Args:
@@ -43,7 +41,7 @@ def replace_activations(
         exclude: names to leave alone, with everything inside them, as `named_modules` gives them
             or with wildcards: "head", "*gate". A name that matches nothing raises.
         example_inputs: a tensor, a tuple of arguments or a dict of keyword arguments, which is
-            run without leaving a trace. Lazy modules then come back sized, along the channel
+            run with its effects undone. Lazy modules then come back sized, along the channel
             axis of the layer before, and a module that a block calls several times gets
             parameters for each call. A warning names the activations that did not run, and
             the functional ones that did.
@@ -58,59 +56,58 @@ def replace_activations(
     factories = _checked_factories(activation)
     kinds = None if targets is None else _checked_targets(targets)
     found, excluded_names = find_sites(model, kinds), excluded(model, exclude)
+    holders = {type(module) for site in found for module in site.ancestors}
+    if any(base.__module__.startswith("transformers.") for kind in holders for base in kind.__mro__):
+        saving.check_transformers_version()
 
-    caveats, sites = Caveats(), []
+    caveats, sites, left = Caveats(), [], []
     for site in found:
-        if site.path not in excluded_names:
-            if reason := needed_range(site):
-                caveats.add(f"left {{}} alone: {reason}", site.path)
-            else:
-                sites.append(site)
+        if site.path in excluded_names:
+            left.append(site)
+        elif reason := needed_range(site):
+            caveats.add(f"left {{}} alone: {reason}", site.path)
+            left.append(site)
+        else:
+            sites.append(site)
+    caveats.add_for_unregistered(model, kinds, left)
     if not sites and not caveats:
         advice = "every activation is excluded" if found else _why_none_were_found(model)
         caveats.add(f"found nothing to replace in {{}}: {advice}", type(model).__name__)
 
     seen = observe(model, sites, example_inputs) if sites and example_inputs is not None else None
-    neighbours = Neighbours(model)
-    plans = plan_sites(sites, None if seen is None else seen.calls, factories, neighbours)
-    _adapt(model, plans, neighbours, caveats, match=match)
+    plans = plan_sites(sites, seen, factories)
+    _adapt(plans, caveats, match=match)
     caveats.add_for_plans(plans, seen)
     caveats.add_for_subclasses(sites, kinds)
     if seen is not None:
+        caveats.check_training(model, plans, seen)
         caveats.add_for_functions(model, seen, kinds, excluded_names)
     if match and plans:
         change = None if example_inputs is None else output_change(model, plans, example_inputs)
         caveats.add_for_match(model, plans, change)
     caveats.add_for_saving(plans)
-    # Before any change, because a warning may be set to raise.
+    # Warnings come before any change, because a warning may be set to raise.
     for message in caveats.messages():
         warnings.warn(message, stacklevel=2)
 
     for plan in plans:
         plan.install()
-    pretrained.record_conversion(sites)
+    saving.mark(sites)
     return model
 
 
-def _adapt(
-    model: nn.Module, plans: list[Plan], neighbours: Neighbours, caveats: Caveats, *, match: bool
-) -> None:
+def _adapt(plans: list[Plan], caveats: Caveats, *, match: bool) -> None:
     """Makes the new modules follow the old ones and their neighbours."""
-    in_place = {plan.site for plan in plans if getattr(plan.site.original, "inplace", False) is True}
-    unseen = unseen_inputs(model) if in_place else set()
     for plan in plans:
-        site = plan.site
+        site, inplace = plan.site, getattr(plan.site.original, "inplace", None)
         for module in plan.modules:
             if match and (lost := matching.match(module, site.original)):
                 caveats.add(f"could not match {{}}: {lost}", site.path)
-            if site in in_place and (site.ancestors[0], site.attribute) not in unseen:
-                if hasattr(module, "inplace"):
-                    module.inplace = True  # type: ignore[assignment]
-                else:
-                    kind = type(module).__name__
-                    caveats.add(
-                        f"put {kind}, which cannot overwrite its input, in the in-place {{}}", site.path
-                    )
+            if isinstance(inplace, bool) and hasattr(module, "inplace"):
+                module.inplace = inplace  # type: ignore[assignment]
+            elif inplace is True:
+                kind = type(module).__name__
+                caveats.add(f"put {kind}, which cannot overwrite its input, in the in-place {{}}", site.path)
             parameters = list(module.parameters())
             if parameters and neighbours.are_frozen(site):
                 for parameter in parameters:

@@ -5,9 +5,9 @@ from collections import defaultdict
 from torch import nn
 
 from .._model.example_run import Observations
-from .._model.sites import Site, Targets, class_of_function, is_target, overrides_forward
-from . import matching, pretrained
-from .planning import Plan, lazy_tanhexps
+from .._model.sites import Site, Targets, class_of_function, is_target, overrides_forward, unregistered
+from . import matching, saving
+from .planning import Plan, by_site, lazy_tanhexps
 
 _NAMES_SHOWN = 8
 # Pretrained ResNets move by under 0.1% and distilgpt2 by 4%; SmolLM2, which gets clearly worse, by 21%.
@@ -62,6 +62,19 @@ class Caveats:
                     plan.site.path,
                 )
 
+    def check_training(self, model: nn.Module, plans: list[Plan], seen: Observations) -> None:
+        """A model in eval mode may never train, so it gets a warning in place of the error."""
+        calls_of = by_site(seen.calls_in_training)
+        template = (
+            "found that training calls {} in another way than eval mode does, so the model could not train; "
+            "give each call an attribute of its own, or pass LearnableTanhExp and no example_inputs"
+        )
+        for plan in plans:
+            if not plan.suits(calls_of[plan.site]):
+                if model.training:
+                    raise ValueError("replace_activations " + template.format(plan.site.path))
+                self.add(template, plan.site.path)
+
     def add_for_subclasses(self, sites: list[Site], targets: Targets | None) -> None:
         for site in sites:
             kind = type(site.original)
@@ -80,6 +93,15 @@ class Caveats:
             name, kind = names[module], class_of_function(function)
             if name not in excluded and kind is not None and is_target(kind, targets):
                 self.add(f"cannot replace the calls to F.{function} in {{}}", name or type(model).__name__)
+
+    def add_for_unregistered(self, model: nn.Module, targets: Targets | None, left: list[Site]) -> None:
+        for path, module in unregistered(model, targets):
+            if not any(module is site.original for site in left):
+                self.add(
+                    "cannot replace the activations that a plain list, tuple or dict holds, in {}; make it "
+                    "an nn.ModuleList or nn.ModuleDict",
+                    path,
+                )
 
     def add_for_match(self, model: nn.Module, plans: list[Plan], change: float | None) -> None:
         if change is None:
@@ -104,7 +126,7 @@ class Caveats:
         published = [
             module
             for module in holders
-            if hasattr(type(module), "save_pretrained") and not pretrained.is_transformers_model(module)
+            if hasattr(type(module), "save_pretrained") and not saving.is_transformers_model(module)
         ]
         if adapted:
             self.add(

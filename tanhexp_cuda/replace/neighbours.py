@@ -1,7 +1,6 @@
 """The weights next to a site, whose device, dtype and trainability a new activation takes."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -10,53 +9,38 @@ from .._model.sites import Site
 from .._torch_compat import children_of
 
 
-class Neighbours:
-    """The model's floating-point tensors in the order of definition, and each module's place among them."""
+def _weights(modules: Iterable[nn.Module]) -> list[tuple[Tensor, nn.Module]]:
+    own = ((t, m) for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False)))
+    return [(tensor, module) for tensor, module in own if tensor.is_floating_point()]
 
-    def __init__(self, model: nn.Module) -> None:
-        self._tensors: list[tuple[Tensor, nn.Module]] = []
-        self._spans: dict[nn.Module, range] = {}
-        self._positions: dict[tuple[nn.Module, str], int] = {}
-        self._add(model)
 
-    def _add(self, module: nn.Module) -> None:
-        start = len(self._tensors)
-        self._spans[module] = range(0)
-        own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-        self._tensors += [(tensor, module) for tensor in own if tensor.is_floating_point()]
-        for name, child in children_of(module).items():
-            if child is not None and child not in self._spans:
-                self._add(child)
-            self._positions[module, name] = len(self._tensors)
-        self._spans[module] = range(start, len(self._tensors))
+def _nearest_first(site: Site) -> Iterator[tuple[Tensor, nn.Module]]:
+    """Within each enclosing module, the weights defined before the site, and then those defined after it."""
+    for ancestor, name in zip(site.ancestors, reversed(site.path.split(".")), strict=True):
+        children, position = list(children_of(ancestor).values()), [*children_of(ancestor), name].index(name)
+        # The child that leads to the site is searched too, since a PReLU has a weight of its own.
+        for child in reversed(children[: position + 1]):
+            yield from reversed(_weights(() if child is None else child.modules()))
+        yield from reversed(_weights([ancestor]))
+        for child in children[position + 1 :]:
+            yield from _weights(() if child is None else child.modules())
 
-    def _nearest_first(self, site: Site) -> Iterator[tuple[Tensor, nn.Module]]:
-        """Within each enclosing module, those before the site and then those after it."""
-        parent = site.ancestors[0]
-        low = high = self._positions.get((parent, site.attribute), self._spans[parent].stop)
-        for ancestor in site.ancestors:
-            span = self._spans[ancestor]
-            for index in itertools.chain(reversed(range(span.start, low)), range(high, span.stop)):
-                yield self._tensors[index]
-            low, high = span.start, span.stop
 
-    def placement(self, site: Site) -> tuple[torch.device, torch.dtype] | None:
-        for tensor, owner in self._nearest_first(site):
-            # accelerate keeps offloaded weights on the meta device, and brings them here for each call.
-            hook = getattr(owner, "_hf_hook", None)
-            devices = (getattr(part, "execution_device", None) for part in getattr(hook, "hooks", [hook]))
-            device = next((d for d in devices if d is not None), tensor.device)
-            return torch.device(device), tensor.dtype
-        return None
+def placement(site: Site) -> tuple[torch.device, torch.dtype] | None:
+    for tensor, owner in _nearest_first(site):
+        # accelerate keeps offloaded weights on the meta device, and moves them to this device for each call.
+        hook = getattr(owner, "_hf_hook", None)
+        devices = (getattr(part, "execution_device", None) for part in getattr(hook, "hooks", [hook]))
+        return torch.device(next((d for d in devices if d is not None), tensor.device)), tensor.dtype
+    return None
 
-    def are_frozen(self, site: Site) -> bool:
-        """Whether nothing trains, as far as the nearest weight matrix. Often only the norms are frozen."""
-        frozen = False
-        for tensor, _ in self._nearest_first(site):
-            if isinstance(tensor, nn.Parameter):
-                if tensor.requires_grad:
-                    return False
-                frozen = True
-                if nn.parameter.is_lazy(tensor) or tensor.dim() > 1:
-                    break
-        return frozen
+
+def are_frozen(site: Site) -> bool:
+    """Whether nothing trains, as far as the nearest weight matrix. Often only the norms are frozen."""
+    parameters = (tensor for tensor, _ in _nearest_first(site) if isinstance(tensor, nn.Parameter))
+    frozen = False
+    for parameter in parameters:
+        frozen = not parameter.requires_grad
+        if not frozen or nn.parameter.is_lazy(parameter) or parameter.dim() > 1:
+            break
+    return frozen

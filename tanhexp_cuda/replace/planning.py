@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from .._model.example_run import SiteCall, Visit
+from .._model.example_run import Observations, SiteCall, Visit
 from .._model.methods import methods_naming
 from .._model.sites import Site
 from .._model.undoing import effects_undone
-from ..modules import LazyLearnableTanhExp
+from ..modules import LazyLearnableTanhExp, LearnableTanhExp
 from ..per_call import Caller, PerCall
-from .hooks import inherit_hooks
-from .neighbours import Neighbours
+from . import neighbours
+from .hooks import SecondName, inherit_hooks
 
 Factory = Callable[[], nn.Module]
 
@@ -29,6 +29,7 @@ class Plan:
     block: nn.Module | None = None
     modules: list[nn.Module] = field(default_factory=list)
     callers: list[list[Caller]] = field(default_factory=list)
+    second_names: list[Site] = field(default_factory=list)
     guessed_axis: bool = False
 
     def install(self) -> None:
@@ -36,6 +37,21 @@ class Plan:
         if isinstance(self.site.original, nn.Module):
             inherit_hooks(self.site.original, new)
         self.site.install(new)
+        for site in self.second_names:
+            site.install(new)
+            if new.state_dict():
+                SecondName(self.site, site)
+
+    def suits(self, calls: list[SiteCall]) -> bool:
+        """Whether the modules would accept `calls`, in their number, their block and their channels."""
+        return len(calls) % len(self.modules) == 0 and all(
+            (len(self.modules) == 1 or call.visit_of(self.block) is not None)
+            and (
+                not isinstance(module, LearnableTanhExp)
+                or module.num_parameters in (1, *call.shape[module.dim :][:1])
+            )
+            for call, module in zip(calls, itertools.cycle(self.modules))
+        )
 
     def _assemble(self) -> nn.Module:
         if self.block is None or len(self.modules) == 1:
@@ -48,28 +64,28 @@ class Plan:
         return per_call
 
 
-def plan_sites(
-    sites: list[Site], calls: list[SiteCall] | None, factories: list[Factory], neighbours: Neighbours
-) -> list[Plan]:
-    """Builds the new modules: in the order of `calls`, then of the sites that had none."""
-    calls_of: dict[Site, list[SiteCall]] = defaultdict(list)
-    for call in calls or ():
-        calls_of[call.site].append(call)
-    plans = {site: Plan(site, _enclosing_block(calls_of[site])) for site in sites}
+def plan_sites(sites: list[Site], seen: Observations | None, factories: list[Factory]) -> list[Plan]:
+    """Builds the new modules: in the order of the calls seen, then of the sites that had none."""
+    calls, first_names = ([], {}) if seen is None else (seen.calls, _first_names(sites, seen))
+    calls_of = by_site(calls)
+    plans = {site: Plan(site, _enclosing_block(calls_of[site])) for site in sites if site not in first_names}
+    for second, first in first_names.items():
+        plans[first].second_names.append(second)
     repeating = {site for site in sites if _repeats_one_layer(calls_of[site])}
 
     cycle = itertools.cycle(factories)
     counts: Counter[tuple[Site, Visit]] = Counter()
-    for call in calls or ():
+    for call in calls:
         plan = plans[call.site]
-        visit = next(visit for visit in reversed(call.within) if visit.module is plan.block)
+        visit = call.visit_of(plan.block)
+        assert visit is not None
         counts[call.site, visit] += 1
         # A block or a layer that runs again reuses its activations, as it does its weights.
         if counts[call.site, visit] <= len(plan.modules) or (plan.modules and call.site in repeating):
             continue
         if plan.modules and len(factories) == 1 and not plan.modules[0].state_dict():
             continue
-        module = _build(next(cycle), call.site, neighbours).to(call.device)
+        module = _build(next(cycle), call.site).to(call.device)
         plan.guessed_axis |= _choose_axis(module, call)
         _size(module, call.shape, call.dtype, call.device)
         plan.modules.append(module)
@@ -77,12 +93,37 @@ def plan_sites(
 
     for site, plan in plans.items():
         if not plan.modules:
-            plan.modules.append(_build(next(cycle), site, neighbours))
-            if calls is not None:
+            plan.modules.append(_build(next(cycle), site))
+            if seen is not None:
                 # One channel suits any input. Left lazy, the model could not be sharded or exported.
                 for lazy in lazy_tanhexps(plan.modules[0]):
                     _size(lazy, (1,) * (abs(lazy.dim) + 1), torch.float32, next(lazy.parameters()).device)
     return list(plans.values())
+
+
+def by_site(calls: list[SiteCall]) -> dict[Site, list[SiteCall]]:
+    calls_of = defaultdict(list)
+    for call in calls:
+        calls_of[call.site].append(call)
+    return calls_of
+
+
+def _first_names(sites: list[Site], seen: Observations) -> dict[Site, Site]:
+    """Maps each site that is only another name for an activation that ran, as in nnU-Net, to that site."""
+    reached, found = by_site(seen.calls), {}
+    for site in sites:
+        twins = [] if site in reached else [other for other in reached if other.original is site.original]
+        nearest_first = (twin for module in site.ancestors for twin in twins if module in twin.ancestors)
+        if twins and not _may_run_for_other_inputs(site, seen):
+            found[site] = next(nearest_first)
+    return found
+
+
+def _may_run_for_other_inputs(site: Site, seen: Observations) -> bool:
+    if isinstance(parent := site.ancestors[0], nn.Sequential | nn.ModuleList | nn.ModuleDict):
+        layers = [child for child in parent.children() if list(child.parameters())]
+        return not (layers and all(seen.visits[layer] for layer in layers))
+    return any(methods_naming(type(module), site.attribute) for module in site.ancestors)
 
 
 def _enclosing_block(calls: list[SiteCall]) -> nn.Module | None:
@@ -102,7 +143,7 @@ def _repeats_one_layer(calls: list[SiteCall]) -> bool:
     return all(
         weight is not None
         and weight is weights[0]
-        and call.callers[0].position == calls[0].callers[0].position
+        and call.line == calls[0].line
         and _width(call) == _width(calls[0])
         for call, weight in zip(calls, weights, strict=True)
     )
@@ -112,7 +153,7 @@ def _width(call: SiteCall) -> int | None:
     return None if call.channels is None else call.shape[call.channels.dim]
 
 
-def _build(factory: Factory, site: Site, neighbours: Neighbours) -> nn.Module:
+def _build(factory: Factory, site: Site) -> nn.Module:
     """A new module with the mode of its parent, and the device and dtype of the nearest weights."""
     module = factory()
     if not isinstance(module, nn.Module):

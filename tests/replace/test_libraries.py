@@ -56,8 +56,8 @@ def test_conversion(device, name):
     fixed = replace_activations(copy.deepcopy(typed))
     learned = replace_activations(copy.deepcopy(typed), LazyLearnableTanhExp, example_inputs=x)
     assert list(fixed.state_dict()) == list(typed.state_dict())
-    # timm's VGG has a method that goes through the layers one by one, and so sees their outputs overwritten.
-    assert any(module.inplace for module in find(fixed, TanhExp)) == (name == "timm vgg")
+    originals = [module for module in typed.modules() if type(module).__name__ in classes]
+    assert [m.inplace for m in find(fixed, TanhExp)] == [getattr(m, "inplace", False) for m in originals]
 
     for module in typed.modules():
         if type(module).__name__ in classes:

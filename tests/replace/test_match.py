@@ -128,12 +128,14 @@ def test_a_close_match_is_quiet_and_measuring_it_leaves_no_trace():
     assert len(model._forward_pre_hooks) == len(model._forward_hooks) == 1
 
 
+@pytest.mark.slow
 def test_a_pretrained_resnet_keeps_its_answers():
     plain, matched = matching.agreement("timm/resnet18.a1_in1k", matching.crops(50, 96), False, True)
     assert plain < 0.5
     assert matched >= 0.98
 
 
+@pytest.mark.slow
 def test_a_pretrained_language_model_keeps_its_perplexity():
     own, matched = matching.perplexities("distilbert/distilgpt2", matching.TOPICS[:2], True)
     assert (matched < 1.15 * own).all()

@@ -1,8 +1,11 @@
 """A module that is called several times: each call must reach its own parameters, whatever happens."""
 
 import copy
+import gc
+import inspect
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -14,7 +17,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
-from tanhexp_cuda import LazyLearnableTanhExp, fuse, replace_activations
+from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, fuse, replace_activations
 
 
 @pytest.fixture
@@ -157,10 +160,57 @@ def test_another_method_after_an_interruption(x, method):
     assert_close(model.decode(x), model.expected(x, [2, 3]))
 
 
-def test_another_method_under_compile(x):
+@pytest.mark.parametrize(("method", "calls"), [("encode", [0, 1]), ("decode", [2, 3])])
+def test_another_method_under_compile(x, method, calls):
     model = per_call(Autoencoder(), x)
-    compiled = torch.compile(model.decode, backend="eager")
-    assert_close([compiled(x), compiled(x)], [model.expected(x, [2, 3])] * 2)
+    compiled = torch.compile(getattr(model, method), backend="eager")
+    assert_close([compiled(x), compiled(x)], [model.expected(x, calls)] * 2)
+
+
+def test_a_model_outlives_edits_of_its_source_and_a_new_file_name(x, monkeypatch):
+    model = per_call(Autoencoder(), x)
+    saved, names = pickle.dumps(model), {"nn": nn}
+    source = inspect.getsource(Autoencoder).replace("        for layer", "        # New.\n        for layer")
+    exec(compile(source, "elsewhere.py", "exec"), names)
+    monkeypatch.setattr(Autoencoder, "decode", names["Autoencoder"].decode)
+    assert b".py" not in saved
+    assert_close(pickle.loads(saved).decode(x), model.expected(x, [2, 3]))
+
+
+def test_a_class_that_cloudpickle_stores_by_value(x):
+    names = {"nn": nn, "__name__": "__main__"}
+    exec(inspect.getsource(Autoencoder), names)
+    model = per_call(names["Autoencoder"](), x)
+    restored = pickle.loads(pytest.importorskip("cloudpickle").dumps(model))
+    assert_close(restored.decode(x), Autoencoder.expected(model, x, [2, 3]))
+
+
+def with_a_shared_wrapper():
+    wrapper = nn.Sequential(nn.ReLU())
+    return nn.Sequential(nn.Linear(4, 4), wrapper, nn.Linear(4, 4), wrapper)
+
+
+@pytest.mark.parametrize("build", [Autoencoder, with_a_shared_wrapper])
+def test_under_higher_which_drops_hooks(x, build):
+    model = per_call(nn.Sequential(build()).eval(), x)
+    functional = pytest.importorskip("higher").monkeypatch(model, copy_initial_weights=True).eval()
+    for _ in range(2):
+        assert_close(functional(x), model(x))
+
+
+def test_a_method_leaves_nothing_in_its_frame_and_its_frame_is_let_go(x):
+    def between():
+        names.update(inspect.currentframe().f_back.f_locals)
+
+    model, names = per_call(Autoencoder(), x), {}
+    gc.disable()
+    try:
+        output = weakref.ref(model.decode(x, between))
+        assert set(names) == {"self", "z", "between", "layer"}
+        names.clear()
+        assert output() is None
+    finally:
+        gc.enable()
 
 
 def test_calls_that_the_example_cannot_explain_are_refused(x):
@@ -168,11 +218,66 @@ def test_calls_that_the_example_cannot_explain_are_refused(x):
         def forward(self, x):
             return self.encode(x) - self.encode(-x)
 
-    model, siamese = per_call(Autoencoder(), x), per_call(Siamese(), x)
-    model.outer.append(nn.Identity())
-    for call in (model.unseen, model.relu, model.decode, siamese.encode):
-        with pytest.raises(RuntimeError, match="cannot tell which call this is"):
-            call(x)
+    class Around(nn.Sequential):
+        """Its method has the name of the block's."""
+
+        def forward(self, call):
+            return call(x)
+
+    model, siamese, block = per_call(Autoencoder(), x), per_call(Siamese(), x), per_call(Reusing(), x)
+    for call in (model.unseen, model.relu, siamese.encode, block.relu):
+        for attempt in (partial(call, x), partial(Around(model, siamese, block), call)):
+            with pytest.raises(RuntimeError, match="cannot tell which call this is"):
+                attempt()
+    assert_close(Around(model)(model.decode), model.expected(x, [2, 3]))
+    assert_close(siamese.forward(x), siamese(x))
+
+
+def test_a_method_that_made_another_number_of_calls_is_refused_from_then_on(x):
+    model = per_call(Autoencoder(), x)
+    del model.outer[1]
+    model.decode(x)
+    with pytest.raises(RuntimeError, match="previous run of decode called one activation 1 times, but 2"):
+        model.decode(x)
+
+
+class Auxiliary(Reusing):
+    def __init__(self, widths, head_width):
+        super().__init__(widths)
+        self.head = nn.Linear(4, head_width)
+
+    def forward(self, x):
+        return super().forward(x).sum() + (self.relu(self.head(x)).sum() if self.training else 0)
+
+
+class AuxiliaryOutside(nn.Sequential):
+    def forward(self, x):
+        return self[0].relu(self[0].relu(self[0](x))) if self.training else self[0](x)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [partial(Auxiliary, (4, 4), 4), partial(Auxiliary, (4,), 5), lambda: AuxiliaryOutside(Reusing((4, 4)))],
+)
+def test_calls_that_only_training_makes_are_refused_at_conversion(build):
+    model, x = build(), torch.randn(2, 4)
+    message = r"training calls \S*relu in another way than eval mode does"
+    with pytest.warns(UserWarning, match=message):
+        per_call(build().eval(), x)
+    with pytest.raises(ValueError, match=message):
+        per_call(model, x)
+    replace_activations(model, LearnableTanhExp)(x).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+@pytest.mark.filterwarnings("error:replace_activations")
+def test_an_example_need_not_suit_training():
+    class Detector(Reusing):
+        def forward(self, x, targets=None):
+            return super().forward(x) - (targets if self.training else 0)
+
+    assert len(per_call(Detector(), torch.ones(2, 4)).relu) == 3
+    per_call(Auxiliary((4,), 4), torch.ones(2, 4))(torch.ones(2, 4)).backward()
 
 
 def test_a_loop_over_one_layer_shares_its_activation_as_it_does_the_weights(x):

@@ -1,6 +1,7 @@
 """A converted transformers model comes back from its files as the same model, or not at all."""
 
 import copy
+import gc
 import json
 import pickle
 import subprocess
@@ -14,6 +15,7 @@ from huggingface_hub import PyTorchModelHubMixin
 from language_models import bert, example_for, gpt2, llama, logits
 from networks import Formula, find, scatter_coefficients
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM
 
@@ -51,6 +53,7 @@ CONVERSIONS = {
     "alpha alone": partial(replace_activations, activation=partial(LearnableTanhExp, learn="alpha", a=0.25)),
     "sized later": partial(replace_activations, activation=partial(LazyLearnableTanhExp, dim=-1)),
     "alternating": partial(replace_activations, activation=[TanhExp, partial(nn.LeakyReLU, 0.5)]),
+    "with constants": partial(replace_activations, activation=[nn.ReLU6, partial(nn.Threshold, 0.01, 1.0)]),
     "the base model": lambda model: replace_activations(model.base_model),
     "one part": lambda model: replace_activations(model.transformer.h[1].mlp, LearnableTanhExp),
     "twice": lambda model: replace_activations(replace_activations(model, exclude="*.0"), LearnableTanhExp),
@@ -69,6 +72,7 @@ def test_save_and_load(tmp_path, name):
             model_class.from_pretrained(tmp_path / "second")
 
 
+@pytest.mark.slow
 def test_a_process_without_the_package_is_told_its_name(tmp_path):
     replace_activations(gpt2()).save_pretrained(tmp_path)
     script = "import transformers; transformers.GPT2LMHeadModel.from_pretrained('.')"
@@ -147,34 +151,94 @@ def test_a_config_that_the_caller_gives(tmp_path):
     assert_close(logits(restored, x), logits(original.eval(), x))
 
 
-def test_weights_that_lack_the_learned_values_are_refused(tmp_path):
-    model = per_channel(gpt2())
-    type(model)(model.config).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"the weights lack transformer\.h\.0\.mlp\.act\.alpha"):
-        from_pretrained(AutoModelForCausalLM, tmp_path)
+def test_a_model_that_was_built_from_a_converted_config_is_saved_as_it_is(tmp_path):
+    model = assert_comes_back(per_channel(gpt2()), tmp_path)
+    assert not find(assert_comes_back(type(model)(model.config), tmp_path), LearnableTanhExp)
+    assert "tanhexp" not in (tmp_path / "config.json").read_text()
 
 
-def test_a_later_change_is_noticed(tmp_path):
-    model = replace_activations(gpt2())
-    model.transformer.h[0].mlp.act.alpha = 3.0
-    with pytest.warns(UserWarning, match="call it once more"):
-        model.save_pretrained(tmp_path)
-    assert assert_comes_back(model, tmp_path).transformer.h[0].mlp.act.alpha == 3
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda layers: setattr(layers[0].mlp.act, "alpha", 30.0),
+        lambda layers: setattr(layers[0].mlp, "act", nn.Tanh()),
+        lambda layers: setattr(layers[0].mlp, "act", copy.deepcopy(layers[1].mlp.act)),
+        lambda layers: setattr(layers[1].mlp, "act", LearnableTanhExp(12, dim=-1)),
+    ],
+    ids=["a value", "another class", "the old class", "another site"],
+)
+def test_an_edit_by_hand_needs_only_one_save(tmp_path, edit):
+    model = replace_activations(gpt2(), exclude="*.1")
+    model.save_pretrained(tmp_path)
+    edit(model.transformer.h)
+    assert repr(assert_comes_back(model, tmp_path).transformer.h) == repr(model.transformer.h)
 
 
-def test_a_wrapper_around_a_layer_does_not_change_the_config():
-    model = per_channel(gpt2())
-    recorded = copy.deepcopy(model.config.tanhexp_cuda)
-    model.transformer.h[0] = nn.Sequential(model.transformer.h[0])
-    model.state_dict()
-    assert model.config.tanhexp_cuda == recorded
+def test_a_wrapped_and_sharded_model_is_described_by_its_whole_state(tmp_path):
+    model = scatter_coefficients(per_channel(gpt2())).eval()
+    x, state = example_for(model), copy.deepcopy(model.state_dict())
+    expected, layers = logits(model, x), model.transformer.h
+    layers[0].mlp.act.alpha.data = torch.empty(0)  # as DeepSpeed's stage 3 leaves it
+    layers[0] = checkpoint_wrapper(layers[0])
+    model.save_pretrained(tmp_path, state_dict=state)
+    assert_close(logits(from_pretrained(type(model), tmp_path), x), expected)
+
+
+class WithTorchLayers(transformers.PreTrainedModel):
+    """The head and the base model both have a module named `act`, and the head has one of ours already."""
+
+    config_class, base_model_prefix = transformers.ResNetConfig, "base"
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.base = nn.Sequential()
+        self.base.act, self.base.layer = nn.ReLU(), nn.TransformerEncoderLayer(4, 1, 4, batch_first=True)
+        self.act, self.own = nn.GELU(), TanhExp(alpha=2.0)
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+        self.second_name = self.layers[1]
+        self.post_init()
+
+    def forward(self, x):
+        return self.own(self.layers(self.act(self.base(x))))
+
+
+@pytest.mark.parametrize(
+    ("activation", "exclude"), [(TanhExp, ()), (LearnableTanhExp, "act"), (LearnableTanhExp, "base.act")]
+)
+def test_sites_that_a_path_alone_would_confuse(tmp_path, activation, exclude):
+    model, x = WithTorchLayers(transformers.ResNetConfig()), torch.randn(2, 3, 4)
+    replace_activations(model, activation, exclude=exclude, example_inputs=x)
+    with torch.no_grad():
+        assert_comes_back(model, tmp_path, x=x)
+
+
+def test_values_that_transformers_would_confuse_are_refused(tmp_path):
+    replace_activations(WithTorchLayers(transformers.ResNetConfig()), LearnableTanhExp).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(ValueError, match="would swap the values of act"):
+        from_pretrained(WithTorchLayers, tmp_path)
+
+
+def test_a_class_that_builds_our_modules_itself_loads_as_usual(tmp_path):
+    replace_activations(gpt2())
+    WithTorchLayers(transformers.ResNetConfig()).save_pretrained(tmp_path)
+    assert WithTorchLayers.from_pretrained(tmp_path).own.alpha == 2
+
+
+def test_another_model_pays_nothing_for_transformers(tmp_path, monkeypatch):
+    monkeypatch.delattr(gc, "get_objects")
+    model = replace_activations(nn.Sequential(nn.ReLU()))
+    torch.save(model, tmp_path / "model.pt")
+    with torch.serialization.safe_globals([nn.Sequential, TanhExp]):
+        assert type(torch.load(tmp_path / "model.pt")[0]) is TanhExp
 
 
 def test_what_cannot_be_rebuilt_is_refused(tmp_path):
     replace_activations(gpt2(), Formula).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"tanhexp_cuda cannot rebuild networks\.Formula"):
         from_pretrained(AutoModelForCausalLM, tmp_path)
-    with pytest.raises(TypeError, match="model_class must be"):
+    with pytest.raises(TypeError, match="loader must have"):
         from_pretrained(tmp_path, AutoModelForCausalLM)
 
 

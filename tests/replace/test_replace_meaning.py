@@ -10,32 +10,19 @@ import warnings
 import weakref
 
 import pytest
+import safetensors.torch
+import stored
 import torch
 import torch.nn.functional as F
-from networks import Reusing, find, formula
+from networks import Reusing, find, formula, scatter_coefficients
 from torch import nn
 from torch.testing import assert_close
+from torchvision import models
+from torchvision.models._utils import IntermediateLayerGetter
 
 from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, fuse, replace_activations
 
 pytestmark = pytest.mark.filterwarnings("error:replace_activations")
-
-
-def block_with(forward):
-    def build(self):
-        nn.Module.__init__(self)
-        self.fc, self.relu, self.drop = nn.Linear(4, 4), nn.ReLU(True), nn.Dropout(0.0)
-        self.branch = nn.Sequential(nn.ReLU(True), nn.Linear(4, 4))
-        self.stack = nn.Sequential(nn.Linear(4, 4), nn.ReLU(True))
-        self.stages = nn.ModuleList([nn.Sequential(nn.Linear(4, 4), nn.ReLU(True))])
-        self.inner = Inner()
-
-    members = {"act": property(act)} if forward is through_a_property else {}
-    return type("Block", (nn.Module,), {"__init__": build, "forward": forward, **members})()
-
-
-def act(self):
-    return self.stack[1]
 
 
 class Inner(nn.Module):
@@ -53,166 +40,15 @@ def result_discarded(self, x):
     return y
 
 
-def skip_around_a_sequential(self, x):
-    x = self.fc(x)
-    return x + self.branch(x)
-
-
 def read_later(self, x):
     y = self.fc(x)
-    z = self.relu(y)
-    return z * y
-
-
-def through_an_alias(self, x):
-    y = kept = self.fc(x)
-    y = self.relu(y)
-    return y + kept
+    return self.relu(y) * y
 
 
 def through_a_view(self, x):
     y = self.fc(x)
     kept = y[:, :1]
-    y = self.relu(y)
-    return y + kept
-
-
-def through_dropout(self, x):
-    y = self.fc(x)
-    return self.relu(self.drop(y)) + y
-
-
-def kept_on_one_branch(self, x):
-    y, kept = self.fc(x), [x]
-    y = y * 2
-    if x.dim() == 2:
-        kept.append(y)
-    y = self.relu(y)
-    return y + kept[-1]
-
-
-def kept_from_the_last_round(self, x):
-    kept = []
-    y = self.fc(x)
-    for _ in range(2):
-        y = self.relu(y)
-        y = y * 2
-        kept.append(y)
-    return sum(kept)
-
-
-def read_by_the_next_round(self, x):
-    y = self.fc(x)
-    for _ in range(2):
-        z = self.relu(y)
-    return z
-
-
-def captured(self, x):
-    def read():
-        return y
-
-    y = self.fc(x)
-    z = self.relu(y)
-    return z + read()
-
-
-def iterated_by_hand(self, x):
-    features = []
-    for layer in self.stack:
-        x = layer(x)
-        features.append(x)
-    return sum(features)
-
-
-def called_from_outside(self, x):
-    y = self.stack(x) * 2
-    self.stack[1](y)
-    return y
-
-
-def iterated_in_two_loops(self, x):
-    features = []
-    for stage in self.stages:
-        for layer in stage:
-            x = layer(x)
-            features.append(x)
-    return sum(features)
-
-
-def indexed_twice(self, x):
-    y, stage = self.fc(x), 0
-    self.stages[stage][1](y)
-    return y
-
-
-def through_another_name(self, x):
-    backbone = self.inner
-    y = backbone.fc(x)
-    return backbone.relu(y) + y
-
-
-def through_getattr(self, x):
-    y = self.relu(self.fc(x)) * 2
-    getattr(self, "ReLU".lower())(y)
-    return y
-
-
-def through_children(self, x):
-    y = self.relu(self.fc(x)) * 2
-    list(self.children())[1](y)
-    return y
-
-
-def through_a_property(self, x):
-    y = self.fc(x)
-    self.act(y)
-    return y
-
-
-def kept_in_a_global(self, x):
-    global latest
-    latest = self.fc(x)
-    return self.relu(latest) + globals()["latest"]
-
-
-def in_a_comprehension(self, x):
-    y = self.fc(x)
-    return [self.relu(y) for _ in range(2)][-1]
-
-
-def without_source():
-    namespace = {}
-    exec("def forward(self, x):\n y = self.fc(x)\n self.relu(y)\n return y", namespace)
-    return namespace["forward"]
-
-
-def nested(self, x):
-    return self.relu(self.drop(self.fc(x)))
-
-
-def residual(self, x):
-    y = self.stack(x)
-    if y.size(0) > 1:
-        y = self.fc(y)
-    y += x
-    y = self.relu(y)
-    return y
-
-
-def looped(self, x):
-    for _ in range(2):
-        x = self.fc(x)
-        x = self.relu(x)
-    return x
-
-
-def stage_by_stage(self, x):
-    for index, stage in enumerate(self.stages):
-        x = stage(x) + self.stages[index](x)
-    for stage, scale in zip(self.stages, [2], strict=True):
-        x = stage(x) * scale / len(self.stages)
-    return self.relu(F.relu(self.inner(x)) * 2)
+    return self.relu(y) + kept
 
 
 class InPlaceFormula(nn.Module):
@@ -220,34 +56,65 @@ class InPlaceFormula(nn.Module):
         return x.copy_(formula(x.clone()))
 
 
-SEEN = [result_discarded, skip_around_a_sequential, read_later, through_an_alias, through_a_view]
-SEEN += [through_dropout, kept_on_one_branch, kept_from_the_last_round, read_by_the_next_round, captured]
-SEEN += [iterated_by_hand, called_from_outside, without_source()]
-SEEN += [iterated_in_two_loops, indexed_twice, through_another_name, through_getattr, through_children]
-SEEN += [through_a_property, kept_in_a_global, in_a_comprehension]
-UNSEEN = [nested, residual, looped, stage_by_stage]
-
-
-@pytest.mark.parametrize("forward", SEEN + UNSEEN)
-def test_inplace_keeps_its_meaning_and_costs_no_needless_copy(device, forward):
-    model, x = block_with(forward).to(device), torch.randn(3, 4, device=device, requires_grad=True)
-    typed = copy.deepcopy(model)
-    typed.relu = typed.branch[0] = typed.stack[1] = typed.stages[0][1] = typed.inner.relu = InPlaceFormula()
-    outputs = replace_activations(model)(x), typed(x)
+@pytest.mark.parametrize("forward", [result_discarded, read_later, through_a_view])
+@pytest.mark.parametrize("activation", [TanhExp, LazyLearnableTanhExp])
+def test_inplace_keeps_its_meaning(device, forward, activation):
+    model = type("Block", (Inner,), {"forward": forward})().to(device)
+    typed, x = copy.deepcopy(model), torch.randn(3, 4, device=device, requires_grad=True)
+    typed.relu = InPlaceFormula()
+    outputs = replace_activations(model, activation, example_inputs=x)(x), typed(x)
     assert_close(*outputs)
     assert_close(*(torch.autograd.grad(y.sum(), x) for y in outputs))
-    if forward in UNSEEN:
-        assert not any(m.inplace for m in (model.relu, model.stack[1], model.stages[0][1], model.inner.relu))
 
 
-def test_a_forward_that_was_assigned_to_the_instance():
-    block, x = Inner(), torch.randn(2, 4)
-    block.forward = types.MethodType(result_discarded, block)
-    assert_close(replace_activations(block)(x), formula(block.fc(x)))
+@pytest.mark.parametrize("given", [False, True])
+def test_inplace_is_the_old_modules_where_it_has_one(given):
+    model = nn.Sequential(nn.ReLU(True), nn.ReLU(False), nn.GELU())
+    replace_activations(model, lambda: TanhExp(given))
+    assert [module.inplace for module in model] == [True, False, given]
 
-    model, kept = nn.Sequential(nn.Linear(4, 4), nn.ReLU(True)), x.clone()
-    model[0].forward = lambda x: kept
-    assert replace_activations(model)(x) is kept
+
+def test_code_outside_the_model_sees_each_output_overwritten():
+    def features(model):
+        layers = IntermediateLayerGetter(model, {name: name for name in ("conv1", "bn1", "relu", "layer1")})
+        return layers(x)
+
+    model, x = models.ResNet(models.resnet.BasicBlock, [1] * 4).eval(), torch.randn(1, 3, 8, 8)
+    expected = features(model)
+    assert_close(features(replace_activations(model, match=True)), expected, rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("hold", [list, tuple, lambda layers: {"all": layers}])
+def test_an_activation_in_a_plain_container_is_named(hold):
+    model = nn.Sequential(Inner())
+    model[0].layers = hold([model[0].fc, model[0].relu])
+    with pytest.warns(UserWarning, match=r"plain list, tuple or dict holds, in 0\.layers; make it an nn"):
+        replace_activations(copy.deepcopy(model))
+    replace_activations(model.append(nn.GELU()), exclude="0")
+
+
+@pytest.mark.parametrize("activation", [TanhExp, LearnableTanhExp, LazyLearnableTanhExp])
+def test_a_name_that_never_runs_shares_the_module_of_the_name_that_does(activation):
+    model, x = scatter_coefficients(stored.build_two_names(activation)), torch.randn(2, 4)
+    assert (model.before, model.after) == (model.all_modules[1], model.all_modules[3])
+    model(x).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+    for restored in (stored.build_two_names(activation), pickle.loads(pickle.dumps(model))):
+        restored.load_state_dict(safetensors.torch.load(safetensors.torch.save(model.state_dict())))
+        assert_close(restored(x), model(x))
+    assert_close(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+def test_a_name_that_other_inputs_could_run_keeps_a_module_of_its_own():
+    class Branching(stored.TwoNames):
+        def predict(self, x):
+            return self.after(x)
+
+    model = Branching()
+    model.before = nn.Sequential(nn.Linear(4, 7), model.before)
+    with pytest.warns(UserWarning, match=r"did not reach before\.1, after:"):
+        replace_activations(model, LazyLearnableTanhExp, example_inputs=torch.ones(1, 4))
+    assert model.predict(model.before(torch.ones(2, 4))).shape == (2, 7)
 
 
 def test_a_hook_on_the_layer_before_sees_its_output_overwritten():
@@ -435,7 +302,7 @@ def test_the_work_grows_in_step_with_the_number_of_sites():
         return len(calls)
 
     python_calls(1)
-    assert python_calls(200) < 11 * python_calls(20)
+    assert python_calls(100) < 11 * python_calls(10)
 
 
 class ByKeyword(nn.Module):

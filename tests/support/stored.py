@@ -1,6 +1,7 @@
 """The models in tests/fixtures. The pickles there name the classes below, so those must stay.
 
-To add a release, run `PYTHONPATH=. python tests/support/stored.py VERSION` on the oldest supported torch.
+To add a release, run `PYTHONPATH=. python tests/support/stored.py VERSION` on the oldest supported torch,
+and empty `UNRELEASED` in tests/replace/test_stored.py.
 """
 
 import sys
@@ -134,6 +135,7 @@ def write_two_names(folder):
 
 
 def write_all(folder):
+    """Every kind of fixture, but for 0.3.0's `renamed`: a SegFormer that was saved under transformers 5.6."""
     import stored_transformers
 
     write(folder)
