@@ -14,6 +14,7 @@ import itertools
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 import torch
@@ -57,8 +58,8 @@ class _Calibration(quantization.CalibrationDataReader):
     def __init__(self, x: Tensor) -> None:
         self.batches = ({"x": torch.randn_like(x).numpy()} for _ in range(_CALIBRATION_BATCHES))
 
-    def get_next(self) -> dict[str, object] | None:
-        return next(self.batches, None)  # type: ignore[arg-type]
+    def get_next(self) -> dict[str, Any] | None:
+        return next(self.batches, None)
 
 
 def exported(model: nn.Module, x: Tensor, runtime: str, path: Path) -> Callable[[], object]:
