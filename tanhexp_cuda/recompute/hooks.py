@@ -1,9 +1,10 @@
 """The saved-tensor hooks of `recompute_activations`."""
 
 import inspect
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +21,11 @@ from . import shortcuts
 from .sources import Entrusted, Hooks, Kept, Reader, Recipe, Source, is_ordinary, view_of
 
 # The most recipes in a row that take each other's outputs, as residual blocks do. The next output is kept.
-# Backward recurses through a chain, and holds all its outputs at once. At 8, ResNet-50's peak is 4% higher.
+# Backward recurses through a chain, and holds all its outputs at once.
 LONGEST_CHAIN = 4
 
 _OPS = {op.name: op for op in (ACTIVATION, GATE, BATCH_NORM, GROUP_NORM)}
+_MOST_SAVED = 1 + max(len(op.tensors) for op in _OPS.values())  # A synchronised norm also saves its count.
 
 
 class Packer:
@@ -36,14 +38,14 @@ class Packer:
     def __init__(self, outer: Hooks | None) -> None:
         self._outer = outer
         self._recipes: WeakValueDictionary[int, Recipe] = WeakValueDictionary()  # By id of the output's base.
-        self._last_readers: WeakValueDictionary[int, Reader] = WeakValueDictionary()  # By id of the tensor.
+        self._latest_readers: deque[tuple[int, ref[Reader]]] = deque(maxlen=_MOST_SAVED)  # With tensors' ids.
         hide_from_selective_checkpointing(self, outer)
 
     @never_compile
     def __call__(self, tensor: Tensor) -> Reader:
         reader = self._reader_of_recipe(tensor) or Reader(self._keep(tensor))
         reader.source.add_reader(reader)
-        self._last_readers[id(tensor)] = reader
+        self._latest_readers.append((id(tensor), ref(reader)))
         shortcuts.note_batch_norm(getattr(inspect.currentframe(), "f_back", None), tensor, reader)
         return reader
 
@@ -51,11 +53,17 @@ class Packer:
     def add_tanhexp_recipe(self, name: str, output: Tensor, flat: Sequence[Any]) -> None:
         """Called once the node of the op `name` has saved the tensors among its arguments, `flat`."""
         op = _OPS.get(name)
+        if op is None:
+            return
+        tensors = {key: tensor for key, tensor in zip(op.tensors, flat, strict=False) if tensor is not None}
+        latest = dict(self._latest_readers)
+        saved = {key: reader for key, t in tensors.items() if id(t) in latest and (reader := latest[id(t)]())}
+        if len(saved) < len(tensors):
+            return  # Autograd's threads for several devices share one hook, and so its latest readers.
+        full_size = [tensor for key, tensor in tensors.items() if op.tensors[key] is Kind.FULL_SIZE]
         with without_subclass_overrides():
-            if op is None or not _can_repeat(op, output, flat):
+            if not _can_repeat(output, full_size):
                 return
-            tensors = {key: t for key, t in zip(op.tensors, flat, strict=False) if t is not None}
-            saved = {key: self._last_readers[id(tensor)] for key, tensor in tensors.items()}
             if "residual" in saved and self._outer is None:
                 _recompute_shortcut(tensors["residual"], saved["residual"])
             if any(reader.source.chain_length >= LONGEST_CHAIN for reader in saved.values()):
@@ -92,12 +100,13 @@ def _recompute_shortcut(residual: Tensor, saved: Reader) -> None:
         saved.source, saved.view = source, view_of(residual)
 
 
-def _can_repeat(op: Op, output: Tensor, flat: Sequence[Any]) -> bool:
-    """Whether running the op again in backward is safe, and gives all of the output's memory."""
-    for tensor, kind in zip(flat, op.tensors.values(), strict=False):
-        if not is_ordinary(tensor):
-            return False
-        if kind is Kind.FULL_SIZE and tensor is not None and isinstance(base_of(tensor), nn.Parameter):
-            return False  # FSDP may have freed the parameter, which is too large to copy.
-    # In place, the op may have written only a part of the storage.
-    return output.untyped_storage().nbytes() == output.nbytes and not output.is_neg()
+def _can_repeat(output: Tensor, full_size: list[Tensor]) -> bool:
+    """Whether running an op again in backward is safe, and gives all of the output's memory."""
+    return (
+        is_ordinary(output)
+        # FSDP may have freed a parameter by then, and one of the output's size is too large to copy.
+        and not any(isinstance(base_of(tensor), nn.Parameter) for tensor in full_size)
+        # In place, the op may have written only a part of the storage, or negated values.
+        and output.untyped_storage().nbytes() == output.nbytes
+        and not output.is_neg()
+    )

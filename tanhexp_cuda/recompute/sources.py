@@ -10,7 +10,7 @@ from typing import Any
 from weakref import ref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._torch_compat import base_of, version_of, without_subclass_overrides
 
@@ -65,8 +65,8 @@ class Kept(Source):
 
     def __init__(self, tensor: Tensor) -> None:
         with without_subclass_overrides():
-            # An output would hold its own node. A parameter stays itself, since sharding may swap its `data`.
-            self._tensor = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
+            # An output would hold its own node. A leaf stays itself, since sharding may swap its `data`.
+            self._tensor = tensor if tensor.is_leaf else tensor.detach()
             self._expected_version = None if tensor.is_inference() else version_of(tensor)
 
     def serve(self) -> "Kept":

@@ -98,6 +98,36 @@ def test_same_gradients_and_statistics(device, training, memory_format, autocast
     assert_same_training(Network().to(device, memory_format=memory_format).train(training), train)
 
 
+def test_a_network_of_a_subclass_that_carries_metadata(device):
+    x = images(device).as_subclass(Tagged)
+
+    def train(model, context):
+        with context():
+            loss = model(x)
+        assert type(loss) is Tagged and (model.outputs.alive() == 0) == (context is recompute_activations)
+        loss.backward()
+
+    assert_same_training(Network().to(device), train)
+
+
+def test_an_activated_parameter_is_kept_since_sharding_may_free_the_parameter(device):
+    weight, outputs = torch.nn.Parameter(torch.randn(5, device=device)), Outputs()
+    with recompute_activations():
+        y = outputs(tanhexp(weight)).sin()
+    assert outputs.alive() == 1 and y.requires_grad
+
+
+def test_a_parameter_whose_data_is_swapped_out_until_backward(device):
+    x, weight = leaf(device, 5), torch.nn.Parameter(torch.randn(5, device=device))
+    values, gathered = weight.detach().clone(), Outputs()
+    with recompute_activations():
+        loss = (x * gathered(weight)).sum()
+    weight.data = values.new_empty(0)
+    assert gathered.alive() == 0
+    weight.data = values
+    assert_same_bits(torch.autograd.grad(loss, x), (values,))
+
+
 def test_backward_repeats_each_op_once_and_no_statistics(device):
     model = Network(blocks=LONGEST_CHAIN - 2).to(device)  # The first and last norms are links too.
     with Calls() as forward, recompute_activations():
