@@ -28,6 +28,7 @@ def run(blocks):
     return names
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:replace_activations")
 def test_the_converting_page_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -36,12 +37,20 @@ def test_the_converting_page_runs(tmp_path, monkeypatch, capsys):
     with torch.compiler.set_stance(force_backend="aot_eager"):
         page = run(code_blocks("converting.md", "python"))
     assert page["accuracy"] > 0.8
-    assert page["restored"].layer1[0].act2.a.any()
+    # Every value that the page learns must matter.
+    restored, x = page["restored"], page["x"]
+    learned = tanhexp_cuda.parameter_groups(restored, 0)[1]["params"]
+    assert {name.rpartition(".")[2] for name, p in restored.named_parameters() if p in set(learned)} == {"a"}
+    with torch.no_grad():
+        for values in learned:
+            values.zero_()
+        assert (restored(x) - page["expected"]).norm() > 0.05 * page["expected"].norm()
     assert {"curves.png", "resnet.pt", "resnet.pt2", "resnet.onnx"} <= {p.name for p in tmp_path.iterdir()}
     (shown,) = code_blocks("converting.md", "text")
     assert set(shown.splitlines()) - {"..."} <= set(capsys.readouterr().out.splitlines())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:replace_activations")
 def test_the_transformers_and_peft_recipes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -51,6 +60,44 @@ def test_the_transformers_and_peft_recipes(tmp_path, monkeypatch):
     assert (adapted != base).any()
 
 
+# Runs after the recipe. Each later run is stopped as its training starts, to look at what it would train.
+AFTER_THE_YOLO_RECIPE = """
+import pytest, torch
+
+def learned(model):
+    return {name: p.detach() for name, p in model.named_parameters() if name.endswith((".alpha", ".act.a"))}
+
+def started(file, **options):
+    def stop(trainer):
+        raise InterruptedError(trainer)
+
+    later = YOLO(file)
+    later.add_callback("on_train_start", stop)
+    with pytest.raises(InterruptedError) as caught:
+        later.train(**options)
+    return caught.value.args[0]
+
+assert len(trained("images/0.png")) == 1
+interrupted = yolo.trainer.wdir / "epoch0.pt"
+resuming, continuing = {"resume": True}, {"data": "data.yaml", "imgsz": 64, "optimizer": "MuSGD"}
+for file, options in ((interrupted, resuming), (yolo.trainer.best, continuing)):
+    checkpoint = torch.load(file, weights_only=False)
+    saved = learned(checkpoint["ema"] or checkpoint["model"])
+    for values in saved.values():
+        values += 0.25  # Two epochs on four images hardly move them.
+    torch.save(checkpoint, file)
+    trainer = started(file, trainer=TanhExpTrainer, **options)
+    assert not any(isinstance(module, torch.nn.SiLU) for module in trainer.model.modules())
+    assert len(saved) > 100
+    torch.testing.assert_close(learned(trainer.model), saved, check_dtype=False)
+    decay = {p: group["weight_decay"] for group in trainer.optimizer.param_groups for p in group["params"]}
+    assert {decay[trainer.model.get_parameter(name)] for name in saved} == {0}
+with pytest.raises(ValueError, match="parameter group"):
+    started(interrupted, resume=True)
+"""
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("ultralytics"), reason="needs ultralytics")
 def test_the_yolo_recipe(tmp_path):
     """In a process of its own, because importing ultralytics patches torch and other libraries."""
@@ -67,12 +114,10 @@ def test_the_yolo_recipe(tmp_path):
     (tmp_path / "settings/Ultralytics/Arial.ttf").write_bytes(font.read_bytes())
     script = [
         "from ultralytics.cfg import DEFAULT_CFG, DEFAULT_CFG_DICT",
-        "quick = {'plots': False, 'amp': False, 'device': 'cpu', 'project': 'runs'}",
+        "quick = {'plots': False, 'amp': False, 'device': 'cpu', 'project': 'runs', 'save_period': 1}",
         "DEFAULT_CFG_DICT.update(quick), vars(DEFAULT_CFG).update(quick)",
         code_blocks("libraries.md", "python")[2],
-        "kinds = [type(module).__name__ for module in trained.model.modules()]",
-        "assert 'TanhExp' in kinds and 'SiLU' not in kinds",
-        "assert len(trained('images/0.png')) == 1",
+        AFTER_THE_YOLO_RECIPE,
     ]
     offline = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": str(tmp_path / "settings")}
     environment = {**os.environ, **offline, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
