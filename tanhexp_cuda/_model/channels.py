@@ -19,14 +19,14 @@ _CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in
 _NORM_AXES = {"batch_norm": 1, "group_norm": 1, "instance_norm": 1, "layer_norm": -1, "rms_norm": -1}
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "grouped_mm"}
 _WEIGHT_COPIES = {"__getitem__", "index_select", "to", "float", "contiguous"}
-# These may move the axes even though they keep their number.
+# These functions may move the axes even where the number of axes stays the same.
 _REARRANGING = {"reshape", "einsum", "tensordot", *_PRODUCTS}
 
 
 @dataclass(frozen=True)
 class Channels:
     dim: int
-    weight: "weakref.ref[Tensor] | None"  # of the layer that made them
+    weight: "weakref.ref[Tensor] | None"  # of the layer that made the channels
     age: int = 0  # larger for a later layer
 
 
@@ -50,7 +50,7 @@ class ChannelTracker:
                 self._known[output] = found
 
     def note_module(self, module: nn.Module, args: Any, result: Any) -> None:
-        """For a module whose work is hidden from `note_function`, such as a call to an extension."""
+        """Follows a module whose work `note_function` cannot see, such as a call to an extension."""
         for output in _tensors([result]):
             if output not in self._known:
                 inputs = [x for x in _tensors(args) if x.shape == output.shape]
@@ -102,7 +102,7 @@ class ChannelTracker:
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    """Those that could have channels. Indices and masks have none."""
+    """The tensors in `values` that could have channels. Indices and masks have none."""
     tensors = (t for t in tree_leaves(list(values)) if isinstance(t, Tensor) and not is_lazy(t))
     return [t for t in tensors if t.is_floating_point() and not t.is_nested and t.dim()]
 

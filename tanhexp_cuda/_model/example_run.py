@@ -3,7 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -16,7 +16,7 @@ from ..modules import TanhExpBase
 from ..per_call import Caller, calling_frames
 from .channels import Channels, ChannelTracker
 from .sites import Site, class_of_function, is_target
-from .undoing import ExampleInputs, call_on_copies, effects_undone, state_restored
+from .undoing import ExampleInputs, call_on_copies, effects_undone
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Visit:
     """One call of a module. Each call has its own object."""
 
     module: nn.Module
-    depth: int  # how many calling frames lay outside it
+    depth: int  # how many calling frames lay outside this call
 
 
 @dataclass
@@ -40,14 +40,10 @@ class SiteCall:
     device: torch.device
     channels: Channels | None
 
-    def visit_of(self, block: nn.Module | None) -> Visit | None:
-        return next((visit for visit in reversed(self.within) if visit.module is block), None)
-
 
 @dataclass
 class Observations:
     calls: list[SiteCall] = field(default_factory=list)
-    calls_in_training: list[SiteCall] = field(default_factory=list)
     # How often each module called a function such as F.gelu itself, by the function's name.
     functions: Counter[tuple[nn.Module, str]] = field(default_factory=Counter)
     visits: Counter[nn.Module] = field(default_factory=Counter)
@@ -69,7 +65,7 @@ class _Recorder(TorchFunctionMode):
         self.seen.visits[module] += 1
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        # This is also called if an earlier pre-hook raised, and `enter` never ran.
+        # This hook also runs if an earlier pre-hook raised, in which case `enter` never ran.
         if self.within and self.within[-1].module is module:
             self.within.pop()
         self.channels.note_module(module, args, output)
@@ -140,15 +136,10 @@ def set_modes(model: nn.Module, *, training: bool) -> None:
 
 
 def observe(model: nn.Module, sites: list[Site], inputs: ExampleInputs) -> Observations:
-    """What `inputs` makes the model call in eval mode, and in training unless that raises."""
+    """What `inputs` makes the model call, in eval mode and, if that misses a site, in training."""
     seen = run_example(model, sites, inputs, training=False)
-    # An example need not suit training: a detector, for one, raises without its targets.
-    with state_restored(model), suppress(Exception):
-        for module in model.modules():
-            module.training = True
-        seen.calls_in_training = run_example(model, sites, inputs, training=True).calls
-    if model.training:
-        # Auxiliary heads run only in training.
-        reached = {call.site for call in seen.calls}
-        seen.calls += [call for call in seen.calls_in_training if call.site not in reached]
+    reached = {call.site for call in seen.calls}
+    # Auxiliary heads run only in training.
+    if model.training and (missed := [site for site in sites if site not in reached]):
+        seen.calls += run_example(model, missed, inputs, training=True).calls
     return seen

@@ -3,6 +3,7 @@
 import dis
 import inspect
 import itertools
+from collections.abc import Iterator
 from types import CodeType, FunctionType
 
 from torch import nn
@@ -16,16 +17,19 @@ def methods_naming(kind: type, attribute: str) -> list[CodeType]:
     members = (member for table in tables for name, member in table.items() if name != "__init__")
     functions = (member.fget if isinstance(member, property) else member for member in members)
     codes = (getattr(inspect.unwrap(f), "__code__", None) for f in functions if isinstance(f, FunctionType))
-    return [code for code in codes if code is not None and attribute in _names_in(code)]
+    return [code for code in codes if code and any(attribute in part.co_names for part in nested_code(code))]
 
 
-def _names_in(code: CodeType) -> set[str]:
-    """The attributes and globals that the code names, in its lambdas and comprehensions too."""
-    return set(code.co_names).union(*(_names_in(c) for c in code.co_consts if isinstance(c, CodeType)))
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and the code of the functions, lambdas and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
 
 
 def divides_by_six(code: CodeType) -> bool:
-    """Read from the bytecode, which a class has even where it has no source."""
+    """Whether `code` divides by 6. The bytecode is read, because a class may have no source."""
     calls_div = not {"div", "div_"}.isdisjoint(code.co_names)
     for step, following in itertools.pairwise(dis.get_instructions(code)):
         if step.opname.startswith("LOAD") and isinstance(step.argval, int | float):

@@ -1,7 +1,7 @@
 """Swapping the activations of a whole model."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from torch import nn
@@ -11,9 +11,7 @@ from .._model.sites import Targets, excluded, find_sites, needed_range
 from .._model.undoing import ExampleInputs, check_example
 from ..functional import tanhexp
 from ..modules import Activation, TanhExp, check_model
-from . import matching, neighbours, saving
-from .caveats import Caveats
-from .output_change import output_change
+from . import caveats, matching, neighbours, rehearsal, saving
 from .planning import Factory, Plan, plan_sites
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -60,34 +58,27 @@ def replace_activations(
     if any(base.__module__.startswith("transformers.") for kind in holders for base in kind.__mro__):
         saving.check_transformers_version()
 
-    caveats, sites, left = Caveats(), [], []
-    for site in found:
-        if site.path in excluded_names:
-            left.append(site)
-        elif reason := needed_range(site):
-            caveats.add(f"left {{}} alone: {reason}", site.path)
-            left.append(site)
-        else:
-            sites.append(site)
-    caveats.add_for_unregistered(model, kinds, left)
-    if not sites and not caveats:
+    included = [site for site in found if site.path not in excluded_names]
+    needed = {site: reason for site in included if (reason := needed_range(site))}
+    sites = [site for site in included if site not in needed]
+    notes = [(f"left {{}} alone: {reason}", [site.path]) for site, reason in needed.items()]
+    notes.append(caveats.for_unregistered(model, kinds, left=list({*found} - {*sites})))
+    if not included:
         advice = "every activation is excluded" if found else _why_none_were_found(model)
-        caveats.add(f"found nothing to replace in {{}}: {advice}", type(model).__name__)
+        notes.append((f"found nothing to replace in {{}}: {advice}", [type(model).__name__]))
 
     seen = observe(model, sites, example_inputs) if sites and example_inputs is not None else None
-    plans = plan_sites(sites, seen, factories)
-    _adapt(plans, caveats, match=match)
-    caveats.add_for_plans(plans, seen)
-    caveats.add_for_subclasses(sites, kinds)
-    if seen is not None:
-        caveats.check_training(model, plans, seen)
-        caveats.add_for_functions(model, seen, kinds, excluded_names)
-    if match and plans:
-        change = None if example_inputs is None else output_change(model, plans, example_inputs)
-        caveats.add_for_match(model, plans, change)
-    caveats.add_for_saving(plans)
+    plans, change = plan_sites(sites, seen, factories), None
+    notes += _adapt(plans, match=match)
+    notes += caveats.for_plans(plans, kinds, had_example=seen is not None)
+    if seen is not None and example_inputs is not None:
+        notes += caveats.for_functions(model, seen, kinds, excluded_names)
+        notes += _check_training(model, plans, example_inputs)
+        change = rehearsal.output_change(model, plans, example_inputs) if match else None
+    if match:
+        notes.append(caveats.for_match(model, plans, change))
     # Warnings come before any change, because a warning may be set to raise.
-    for message in caveats.messages():
+    for message in caveats.messages([*notes, caveats.for_saving(plans)]):
         warnings.warn(message, stacklevel=2)
 
     for plan in plans:
@@ -96,22 +87,33 @@ def replace_activations(
     return model
 
 
-def _adapt(plans: list[Plan], caveats: Caveats, *, match: bool) -> None:
-    """Makes the new modules follow the old ones and their neighbours."""
+def _adapt(plans: list[Plan], *, match: bool) -> Iterator[caveats.Caveat]:
+    """Makes the new modules follow the old ones and their neighbours, and says where they cannot."""
     for plan in plans:
         site, inplace = plan.site, getattr(plan.site.original, "inplace", None)
         for module in plan.modules:
             if match and (lost := matching.match(module, site.original)):
-                caveats.add(f"could not match {{}}: {lost}", site.path)
+                yield f"could not match {{}}: {lost}", [site.path]
             if isinstance(inplace, bool) and hasattr(module, "inplace"):
                 module.inplace = inplace  # type: ignore[assignment]
             elif inplace is True:
                 kind = type(module).__name__
-                caveats.add(f"put {kind}, which cannot overwrite its input, in the in-place {{}}", site.path)
+                yield f"put {kind}, which cannot overwrite its input, in the in-place {{}}", [site.path]
             parameters = list(module.parameters())
             if parameters and neighbours.are_frozen(site):
                 for parameter in parameters:
                     parameter.requires_grad = False  # requires_grad_() refuses a lazy Parameter
+
+
+def _check_training(model: nn.Module, plans: list[Plan], inputs: ExampleInputs) -> Iterator[caveats.Caveat]:
+    """The modules were made for the calls of eval mode, and training may make others."""
+    depends_on_calls = any(len(plan.modules) > 1 or plan.modules[0].state_dict() for plan in plans)
+    if depends_on_calls and (error := rehearsal.training_error(model, plans, inputs)):
+        text = f"found that {{}} could not train, where it calls its activations in another way: {error}"
+        # A model in eval mode may never train, so it only gets a warning.
+        if model.training:
+            raise ValueError("replace_activations " + text.replace("{}", type(model).__name__)) from error
+        yield text, [type(model).__name__]
 
 
 def _why_none_were_found(model: nn.Module) -> str:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from .._model.sites import class_of_function, name_of_function
 from ..modules import Activation, LearnableTanhExp
 
-# Chosen on pretrained models: see benchmarks/matching.py. `a` stays 0 where the old left tail is flat,
-# because the linear tail that a curve fit asks for ruins such models.
+# These values were chosen on pretrained models: see benchmarks/matching.py. `a` stays 0 where the old left
+# tail is flat, because the linear tail that a curve fit asks for ruins such models.
 _RECTIFIER_ALPHA = 100.0
 _ALPHA_BY_WORD = {"gelu": 1.7, "silu": 1.0, "swish": 1.0, "mish": 1.0}
 _STEEPEST_SLOPE = 0.999
@@ -65,7 +65,7 @@ def _values_for(old: object) -> tuple[float, Tensor] | None:
     slopes = torch.as_tensor(slope, dtype=torch.float64, device="cpu")
     if isinstance(old, nn.ReLU | nn.ReLU6 | nn.LeakyReLU | nn.RReLU | nn.PReLU):
         return _RECTIFIER_ALPHA, slopes
-    # By name, which covers timm's and transformers' classes, and users' own.
+    # Smooth curves are known by name, which covers timm's and transformers' classes, and users' own.
     names = [base.__name__.lower() for base in type(old).__mro__]
     if any(name.startswith("hard") for name in names):
         return None

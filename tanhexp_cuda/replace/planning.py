@@ -13,7 +13,7 @@ from .._model.example_run import Observations, SiteCall, Visit
 from .._model.methods import methods_naming
 from .._model.sites import Site
 from .._model.undoing import effects_undone
-from ..modules import LazyLearnableTanhExp, LearnableTanhExp
+from ..modules import LazyLearnableTanhExp
 from ..per_call import Caller, PerCall
 from . import neighbours
 from .hooks import SecondName, inherit_hooks
@@ -42,17 +42,6 @@ class Plan:
             if new.state_dict():
                 SecondName(self.site, site)
 
-    def suits(self, calls: list[SiteCall]) -> bool:
-        """Whether the modules would accept `calls`, in their number, their block and their channels."""
-        return len(calls) % len(self.modules) == 0 and all(
-            (len(self.modules) == 1 or call.visit_of(self.block) is not None)
-            and (
-                not isinstance(module, LearnableTanhExp)
-                or module.num_parameters in (1, *call.shape[module.dim :][:1])
-            )
-            for call, module in zip(calls, itertools.cycle(self.modules))
-        )
-
     def _assemble(self) -> nn.Module:
         if self.block is None or len(self.modules) == 1:
             return self.modules[0]
@@ -66,8 +55,10 @@ class Plan:
 
 def plan_sites(sites: list[Site], seen: Observations | None, factories: list[Factory]) -> list[Plan]:
     """Builds the new modules: in the order of the calls seen, then of the sites that had none."""
-    calls, first_names = ([], {}) if seen is None else (seen.calls, _first_names(sites, seen))
-    calls_of = by_site(calls)
+    calls, calls_of = [] if seen is None else seen.calls, defaultdict(list)
+    for call in calls:
+        calls_of[call.site].append(call)
+    first_names = {} if seen is None else _first_names(sites, seen)
     plans = {site: Plan(site, _enclosing_block(calls_of[site])) for site in sites if site not in first_names}
     for second, first in first_names.items():
         plans[first].second_names.append(second)
@@ -77,8 +68,7 @@ def plan_sites(sites: list[Site], seen: Observations | None, factories: list[Fac
     counts: Counter[tuple[Site, Visit]] = Counter()
     for call in calls:
         plan = plans[call.site]
-        visit = call.visit_of(plan.block)
-        assert visit is not None
+        visit = next(visit for visit in reversed(call.within) if visit.module is plan.block)
         counts[call.site, visit] += 1
         # A block or a layer that runs again reuses its activations, as it does its weights.
         if counts[call.site, visit] <= len(plan.modules) or (plan.modules and call.site in repeating):
@@ -101,16 +91,9 @@ def plan_sites(sites: list[Site], seen: Observations | None, factories: list[Fac
     return list(plans.values())
 
 
-def by_site(calls: list[SiteCall]) -> dict[Site, list[SiteCall]]:
-    calls_of = defaultdict(list)
-    for call in calls:
-        calls_of[call.site].append(call)
-    return calls_of
-
-
 def _first_names(sites: list[Site], seen: Observations) -> dict[Site, Site]:
     """Maps each site that is only another name for an activation that ran, as in nnU-Net, to that site."""
-    reached, found = by_site(seen.calls), {}
+    reached, found = dict.fromkeys(call.site for call in seen.calls), {}
     for site in sites:
         twins = [] if site in reached else [other for other in reached if other.original is site.original]
         nearest_first = (twin for module in site.ancestors for twin in twins if module in twin.ancestors)

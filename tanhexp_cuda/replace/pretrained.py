@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -15,17 +14,8 @@ from .description import Description, build, describe, sites_by_key
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 
-
-@dataclass
-class _Load:
-    """One call of `from_pretrained`."""
-
-    # By a model's name or path, for a caller who passes the config from before the conversion.
-    saved_descriptions: dict[str, Any] = field(default_factory=dict)
-    awaiting_values: set[nn.Module] = field(default_factory=set)
-
-
-_current_load: ContextVar[_Load | None] = ContextVar("current_load", default=None)
+# Set while our `from_pretrained` runs: the descriptions in each folder whose config the caller replaces.
+_saved_descriptions: ContextVar[dict[str, Any] | None] = ContextVar("saved_descriptions", default=None)
 
 
 def from_pretrained(loader: Any, name_or_path: Any, *args: Any, **options: Any) -> Any:
@@ -42,22 +32,21 @@ def from_pretrained(loader: Any, name_or_path: Any, *args: Any, **options: Any) 
 
     saving.check_transformers_version()
     _wrap_loading_steps()
-    current = _Load()
+    saved = {}
+    # The caller's config may be the one from before the conversion.
     if options.get("config") is not None and name_or_path is not None:
         hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
         with suppress(OSError):  # The folder need not have a config.
-            saved, _ = transformers.PreTrainedConfig.get_config_dict(name_or_path, **hub_options)
-            current.saved_descriptions[str(name_or_path)] = saved.get("tanhexp_cuda")
-    token = _current_load.set(current)
+            config, _ = transformers.PreTrainedConfig.get_config_dict(name_or_path, **hub_options)
+            saved[str(name_or_path)] = config.get("tanhexp_cuda")
+    token = _saved_descriptions.set(saved)
     try:
         result = load(name_or_path, *args, **options)
     finally:
-        _current_load.reset(token)
+        _saved_descriptions.reset(token)
     modules = result.modules() if isinstance(result, nn.Module) else []
     if any(map(_descriptions_of, modules)) and not saving.is_converted(result):
-        raise ValueError(
-            "loader built a converted model without from_pretrained, so with its old activations"
-        )
+        raise ValueError("loader built the model from its config alone, and so with its old activations")
     return result
 
 
@@ -71,30 +60,26 @@ def _wrap_loading_steps() -> None:
 
         @functools.wraps(original)
         def step(*args: Any, **kwargs: Any) -> Any:
-            current = _current_load.get()
-            return original(*(args if current is None else prepare(current, *args)), **kwargs)
+            return original(*(args if _saved_descriptions.get() is None else prepare(*args)), **kwargs)
 
         setattr(owner, name, staticmethod(step) if isinstance(owner, type) else step)
 
-    wrap(fusion_mapping, "_iter_enabled_fusions", lambda _, fusions: (saving.without_refusal(fusions),))
+    wrap(fusion_mapping, "_iter_enabled_fusions", lambda fusions: (saving.without_refusal(fusions),))
     wrap(modeling_utils, "get_model_conversion_mapping", _after_building)
     wrap(PreTrainedModel, "_finalize_model_loading", _after_reading_weights)
 
 
-def _after_building(current: _Load, model: Any, *rest: Any) -> tuple[Any, ...]:
-    descriptions = _descriptions_of(model) or current.saved_descriptions.get(str(model.name_or_path))
+def _after_building(model: Any, *rest: Any) -> tuple[Any, ...]:
+    saved = (_saved_descriptions.get() or {}).get(str(model.name_or_path))
     # New modules join the model on the meta device, so a config cannot make them take memory.
     with model.device:
-        _restore_within(model, descriptions, None)
-    if saving.is_converted(model):
-        current.awaiting_values.add(model)
+        _restore_within(model, _descriptions_of(model) or saved, None)
     return model, *rest
 
 
-def _after_reading_weights(current: _Load, model: Any, settings: Any, report: Any) -> tuple[Any, ...]:
-    """transformers would leave missing values as uninitialised memory. An adapter's weights come later."""
-    if model in current.awaiting_values:
-        current.awaiting_values.remove(model)
+def _after_reading_weights(model: Any, settings: Any, report: Any) -> tuple[Any, ...]:
+    """transformers would leave missing values as uninitialised memory. An adapter's file may lack them."""
+    if saving.is_converted(model) and "peft_config" not in vars(model):
         modules = dict(model.named_modules())
         for key in sorted(report.missing_and_mismatched()):
             if isinstance(modules.get(key.rpartition(".")[0]), LearnableTanhExp):
@@ -133,6 +118,7 @@ def _restore(model: Any, descriptions: dict[str, Description]) -> None:
             if describe(getattr(site.ancestors[0], site.attribute), blocks, {}) != description:
                 site.install(build(description, blocks))
             saving.mark([site])
+    # The model counts as converted even if its class lacks the head that held every site.
     vars(model).setdefault(saving.MARK, saving.ConvertedNames())
 
 

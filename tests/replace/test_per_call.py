@@ -261,7 +261,7 @@ class AuxiliaryOutside(nn.Sequential):
 )
 def test_calls_that_only_training_makes_are_refused_at_conversion(build):
     model, x = build(), torch.randn(2, 4)
-    message = r"training calls \S*relu in another way than eval mode does"
+    message = "could not train, where it calls its activations in another way"
     with pytest.warns(UserWarning, match=message):
         per_call(build().eval(), x)
     with pytest.raises(ValueError, match=message):
