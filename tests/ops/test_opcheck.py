@@ -62,6 +62,7 @@ def test_every_op_is_reached(device):
 
 
 @pytest.mark.parametrize("order", range(3))
+@pytest.mark.slow
 def test_ops_of_higher_derivatives(device, order):
     x, up, incoming = (
         CHANNELS_LAST(torch.randn(2, 3, 4, 5, device=device)).requires_grad_() for _ in range(3)

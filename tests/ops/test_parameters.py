@@ -42,6 +42,7 @@ TILES = {
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_long_sums_of_repeating_terms(device, path, form, tile, dtype):
     """A running float32 sum of equal terms is 1e-4 off after some thousands of them."""
     shape, dim = TILES[tile]
