@@ -23,7 +23,7 @@ _NOTHING = _fixed(0)
 
 
 def _of_a_model(gpu_gib: float) -> float:
-    """`models` fits its batch to the GPU, up to 256, and a compiled step then takes a third of the GPU."""
+    """`models` fits its batch to the GPU, up to 256, and a compiled step takes up to a third of it."""
     return 1 + min(gpu_gib, 44) / 3
 
 

@@ -31,7 +31,7 @@ def _load(target: build.Target) -> tuple[ModuleType, build.Target]:
     portable = replace(target, instruction_set=toolchain.portable_instruction_set())
     installed = build.PACKAGE / portable.file_name
     if installed.exists():
-        with contextlib.suppress(KernelsUnavailable):  # It may come from a newer system than this one.
+        with contextlib.suppress(KernelsUnavailable):  # The binary may have been built on a newer system.
             return _import(installed), portable
     return _import(build.cached_binary(target)), target
 
@@ -59,7 +59,7 @@ _reported: set[str] = set()
 
 
 def has_kernels(device: torch.device | str | int) -> bool:
-    """Whether the native kernels serve `device`. Warns once if they could have, but for a missing tool."""
+    """Whether the native kernels serve `device`. Warns once if they failed to build or load."""
     kind = (device if isinstance(device, torch.device) else torch.device(device)).type
     problem = PROBLEMS.get(kind)
     if problem is not None and problem not in _reported:

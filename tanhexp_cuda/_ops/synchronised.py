@@ -49,7 +49,7 @@ class _SumOverRanks(torch.autograd.Function):
 def joint_moments(
     x: Tensor, mean: Tensor, var: Tensor, ranks: Any, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From this rank's mean and variance to those of the whole batch, and its count of values per channel."""
+    """The whole batch's mean, variance and count of values per channel, from this rank's moments."""
     row = torch.cat((mean, torch.rsqrt(var + eps), mean.new_full((1,), values_per_channel(x))))
     means, inverse_deviations, counts = ranks.gather(row).split([len(mean), len(mean), 1], 1)
     count = counts.sum()
@@ -60,7 +60,7 @@ def joint_moments(
 
 
 def gradient_means(dz_sums: Tensor, product_sums: Tensor, given: Arguments) -> tuple[Tensor, Tensor]:
-    """From this rank's sums of dz and of dz * (x - mean) to their means over the whole batch."""
+    """The whole batch's means of dz and of dz * (x - mean), from this rank's sums."""
     means = given["ranks"].sum(torch.cat((dz_sums, product_sums))) / given["count"].clamp(min=1)
     return means[: len(dz_sums)], means[len(dz_sums) :]
 

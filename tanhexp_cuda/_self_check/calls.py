@@ -41,7 +41,7 @@ class Layout(NamedTuple):
     channels_last: bool = False
 
 
-# Fixed parameters on a dense tensor take the flat traversal in any of these.
+# With fixed parameters, a dense tensor takes the flat traversal in any of these layouts.
 LAYOUTS = (
     Layout("planes", (2, 4, 1024)),
     Layout("odd planes", (3, 6, 1031)),
@@ -49,7 +49,7 @@ LAYOUTS = (
     Layout("columns of small planes", (40, 8, 7)),
     Layout("odd columns", (41, 9, 7)),
 )
-# These fill a GPU, so that a channel's sums come from many blocks.
+# These layouts fill a GPU, so that a channel's sums come from many blocks.
 LARGE_LAYOUTS = (
     Layout("large planes", (16, 16, 8200)),
     Layout("large columns", (8, 256, 1025), channels_last=True),

@@ -9,7 +9,7 @@ from .. import functional
 
 
 def problem(device: torch.device) -> str | None:
-    """What is wrong, if anything."""
+    """Why the compiled call does not match the kernels, or None if it does."""
     targets: list[str] = []
 
     def record(graph: fx.GraphModule, _: list[Tensor]) -> Callable[..., object]:

@@ -18,7 +18,7 @@ from .calls import Finding
 
 _ROWS = ("value, ulp", "df/dx, ulp")
 _POINTS = {torch.float32: 2**16, torch.float64: 2**11}
-# Past these, exp(x) is 0 in float64, and tanh(exp(x)) is 1 to a million digits.
+# Past these limits, exp(x) is 0 in float64, and tanh(exp(x)) is 1 to a million digits.
 _EXPONENT_RANGE = (-800, 15)
 # With these values, an op is the plain activation.
 _NEUTRAL = {"up": 1, "residual": 0, "weight": 1, "bias": 0, "mean": 0, "var": 1, "alpha": 1, "a": 0}
@@ -28,7 +28,7 @@ def findings(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
     points = _inputs(dtype).to(device)
     exact = _Exact(points)
     bounds = BOUNDS[dtype].value_ulp, BOUNDS[dtype].slope_ulp
-    ops = [op for op in calls.OPS if not calls.takes_moments(op)]  # no values make such a norm neutral
+    ops = [op for op in calls.OPS if not calls.takes_moments(op)]  # No values make such a norm neutral.
     for layout in calls.LAYOUTS:
         _, channels, length = layout.shape
         shape = (math.ceil(len(points) / channels / length), channels, length)
