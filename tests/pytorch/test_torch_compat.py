@@ -13,6 +13,8 @@ from torch import nn
 
 from tanhexp_cuda import _torch_compat
 
+pytestmark = pytest.mark.not_emulated
+
 COMPAT = Path(_torch_compat.__file__)
 PACKAGE = COMPAT.parent
 
