@@ -15,6 +15,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter, is_lazy
 from typing_extensions import Self
 
+from ._layers.activations import ActivationCall
+from ._layers.observing import observers
 from .functional import tanhexp, tanhexp_glu
 
 COEFFICIENTS = ("alpha", "a")
@@ -83,6 +85,8 @@ class Activation(TanhExpBase):
 
     # The argument has nn.ReLU's name, for models that pass it by keyword.
     def forward(self, input: Tensor) -> Tensor:
+        if observers:
+            return ActivationCall(self, self.alpha, self.a, self.dim, self.inplace).run(input)
         return tanhexp(input, self.alpha, self.a, dim=self.dim, inplace=self.inplace)
 
     def extra_repr(self) -> str:

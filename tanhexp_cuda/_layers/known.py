@@ -1,25 +1,35 @@
-"""The layers whose `forward` is known, and the test that a call would run nothing but that `forward`."""
+"""The layers and tensors whose meaning is known, and the tests that nothing has changed that meaning.
 
-from typing import Any, NamedTuple
+Layers are recognised by the full name of their `forward`, so that no other library has to be imported, and a
+subclass counts for as long as it inherits that `forward`.
+"""
+
+import inspect
+from types import BuiltinFunctionType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._channels import any_per_channel
 from .._native import loader
-from .._torch_compat import constant_under_compile, has_hooks, was_compiled_in_place
-from ..functional import tanhexp
+from .._subclasses import has_native_dispatch
+from .._torch_compat import (
+    are_func_transforms_active,
+    call_runs_more_than_forward,
+    constant_under_compile,
+    convolve_method,
+    is_exporting,
+)
 
 EXCLUDED = "_excluded_from_fuse"  # An attribute of instances, so pickles hold this name.
 
 ACTIVATION = "tanhexp_cuda.modules.Activation.forward"
 PER_CALL = "tanhexp_cuda.per_call.PerCall.forward"
-CONVOLUTIONS: dict[type, Any] = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d, nn.Conv3d: F.conv3d}
 # These change nothing and return a new tensor. A subclass might compute its weight with any code.
 PURE = {
-    **{kind: f"torch.nn.modules.conv.{kind.__name__}.forward" for kind in CONVOLUTIONS},
-    nn.Linear: "torch.nn.modules.linear.Linear.forward",
+    kind: (f"{kind.__module__}.{kind.__name__}.forward", kind.__name__.lower())
+    for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 }
 
 _IDENTITY = "torch.nn.modules.linear.Identity.forward"
@@ -29,41 +39,60 @@ _DROPOUT_RATES = {
     "timm.layers.drop.DropPath.forward": "drop_prob",
     "timm.layers.drop.DropBlock2d.forward": "drop_prob",
 }
-_MODULE_CALL = nn.Module.__call__  # torch.fx replaces it while it traces.
+PLAIN_TYPES = (Tensor, nn.Parameter)
+# Any other `__torch_function__` may give a norm, a sum or a product a meaning of its own.
+_METADATA_LIBRARIES = ("torch", "torchvision", "monai", "fastai")
+_F_GLOBALS = vars(F)
+MODULE_CALL = nn.Module.__call__  # torch.fx replaces this method while it traces.
+
+# Keyed by the function, so a patched class finds another entry. A user's function is never kept alive here.
+_library_names: dict[Any, str] = {}
+_LIBRARIES = ("torch.nn.modules.", "tanhexp_cuda.modules.", "timm.layers.", "torchvision.ops.")
 
 
-class Coefficients(NamedTuple):
-    """What an activation's call was given, besides its input."""
-
-    alpha: Any = 1.0
-    a: Any = 0.0
-    dim: int = 1
-    inplace: bool = False
-
-    def fit(self, x: Tensor, dim: int) -> bool:
-        """Whether `alpha` and `a`, if they are per channel, lie along `dim`."""
-        return self.dim in (dim, dim - x.dim()) or not any_per_channel(self.alpha, self.a)
-
-    def apply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        # Nothing else can see x, so in place only saves memory. Under autograd it would cost a copy.
-        inplace = self.inplace and not torch.is_grad_enabled()
-        return tanhexp(x, self.alpha, self.a, dim=self.dim, bias=bias, inplace=inplace)
+@constant_under_compile  # torch 2.11 cannot trace `__qualname__`.
+def full_name(function: Any) -> str:
+    """The function's module and qualified name, or "" for a wrapper, which only borrows them."""
+    if (name := _library_names.get(function)) is not None:
+        return name
+    if hasattr(function, "__wrapped__") or not hasattr(function, "__code__"):
+        return ""
+    name = f"{function.__module__}.{function.__qualname__}"
+    if name.startswith(_LIBRARIES):
+        _library_names[function] = name
+    return name
 
 
-def unfused_class(kind: Any) -> Any:
-    """The class that `fuse` made `kind` from, or else `kind`."""
-    return kind._unfused_class if hasattr(kind, "_fused_class") and kind._fused_class is kind else kind
+def forward_name(kind: type) -> str:
+    return full_name(getattr(kind, "forward", None))  # The class of a TorchScript module has no `forward`.
+
+
+@constant_under_compile
+def is_unpatched(*functions: Any) -> bool:
+    """Whether functions found in `torch` or `torch.nn.functional` are still PyTorch's own."""
+    for function in functions:
+        if (
+            type(function) is not BuiltinFunctionType
+            and getattr(function, "__globals__", None) is not _F_GLOBALS
+        ):
+            return False
+    return True
+
+
+def may_fuse() -> bool:
+    """Exports and traces hold the separate layers. Under vmap a tensor does not tell its layout."""
+    is_traced = not torch.compiler.is_compiling() and torch.jit.is_tracing()
+    return not (is_traced or is_exporting() or are_func_transforms_active())
 
 
 def is_customised(module: nn.Module) -> bool:
     """Whether calling `module` may run more than its class's `forward`, or the user excluded it."""
     attributes = module.__dict__
     return (
-        has_hooks(module)
+        call_runs_more_than_forward(module)
         or ("forward" in attributes and has_own_forward(module))
-        or was_compiled_in_place(module)
         or EXCLUDED in attributes
-        or type(module).__call__ is not _MODULE_CALL
+        or type(module).__call__ is not MODULE_CALL
     )
 
 
@@ -71,47 +100,59 @@ def has_own_forward(module: nn.Module) -> bool:
     # accelerate leaves the class's method on the instance when it removes its hooks.
     method: Any = module.forward
     is_bound = getattr(method, "__self__", None) is module
-    return not is_bound or getattr(method, "__func__", None) is not type(module).forward
+    return not (is_bound and _is_forward_of(type(module), getattr(method, "__func__", None)))
 
 
-def forward_name(kind: type) -> str:
-    """Names know other libraries' layers without an import, and a subclass by the `forward` it inherits."""
-    return _full_name(getattr(kind, "forward", None))  # The class of a TorchScript module has none.
+@constant_under_compile
+def _is_forward_of(kind: type, function: Any) -> bool:
+    return function is inspect.getattr_static(kind, "forward")
 
 
-@constant_under_compile  # torch 2.11 cannot trace `__qualname__`.
-def _full_name(function: Any) -> str:
-    if hasattr(function, "__wrapped__") or not hasattr(function, "__code__"):
-        return ""
-    return f"{function.__module__}.{function.__qualname__}"
+def is_pure(layer: nn.Module, name: str) -> bool:
+    """For a layer of a class in `PURE`, whether nothing on the way to PyTorch's op has been patched."""
+    own_name, function = PURE[type(layer)]
+    if name != own_name or not is_unpatched(getattr(F, function)):
+        return False
+    return function == "linear" or full_name(getattr(convolve_method(layer), "__func__", None)).startswith(
+        "torch."
+    )
 
 
 def returns_its_input(layer: Any, name: str) -> bool:
     if name in _DROPOUT_RATES:
-        return not layer.training or getattr(layer, _DROPOUT_RATES[name]) == 0
+        is_idle = not layer.training or getattr(layer, _DROPOUT_RATES[name]) == 0
+        return is_idle and is_unpatched(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
     return name == _IDENTITY
 
 
-def ends_in_a_bias(layer: Any, x: Tensor) -> bool:
-    """Whether `layer(x)` is one call of a convolution function, with a bias along dimension 1."""
-    if type(layer) not in CONVOLUTIONS or layer.bias is None or layer.padding_mode != "zeros":
+def is_ordinary(x: Any) -> bool:
+    """Whether `x` is a tensor whose ops compute what PyTorch's do."""
+    return type(x) in PLAIN_TYPES or (has_native_dispatch(x) and _only_carries_metadata(type(x)))
+
+
+@constant_under_compile
+def _only_carries_metadata(kind: Any) -> bool:
+    library = (kind.__torch_function__.__module__ or "").partition(".")[0]
+    operators = ("__add__", "__iadd__", "__mul__", "__imul__")
+    return library in _METADATA_LIBRARIES and all(getattr(kind, n) is getattr(Tensor, n) for n in operators)
+
+
+def input_obstacle(x: Any) -> str | None:
+    """Why no fused op takes `x`, or None."""
+    if not is_ordinary(x):
+        return f"its input is a {type(x).__name__}, which may give ops a meaning of its own"
+    if x.layout != torch.strided or x.is_nested or not x.is_floating_point():
+        return "its input is sparse, nested or not floating-point"
+    # With no kernels, PyTorch's own layers followed by the activation are faster than the fused function.
+    return None if x.device.type in loader.KERNEL_DEVICES else "this device has no kernels"
+
+
+def can_combine(x: Tensor, dtype: torch.dtype, other: Any) -> bool:
+    """Whether a sum or product of `other` and `x`, as `dtype`, neither broadcasts nor changes the dtype."""
+    if type(other) is not type(x) and not (is_ordinary(other) and Tensor in (type(x), type(other))):
         return False
-    return x.dim() == len(layer.stride) + 2 and x.is_floating_point()
-
-
-def is_plain(x: Any) -> bool:
-    """False for tensor subclasses, and for what tracers pass in a tensor's place."""
-    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
-
-
-def suits_kernels(x: Any) -> bool:
-    """With no kernels, PyTorch's own layers followed by the activation are faster than the fused function."""
-    return is_plain(x) and x.is_floating_point() and x.device.type in loader.KERNEL_DEVICES
-
-
-def match(x: Tensor, other: Tensor, dtype: torch.dtype) -> bool:
-    """Whether combining `x`, as `dtype`, with `other` neither broadcasts nor changes the dtype."""
-    return other.shape == x.shape and other.dtype == dtype and other.device == x.device
+    is_strided = other.layout == torch.strided and not other.is_nested
+    return is_strided and other.shape == x.shape and other.dtype == dtype and other.device == x.device
 
 
 def same_layout(x: Tensor, other: Tensor) -> bool:

@@ -1,47 +1,32 @@
 """A record of what each activation was really fused with. Hooks cannot tell, since they stop the fusing."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
+from threading import get_ident
+from typing import Any
 
-from torch import nn
+from torch import Tensor
 from torch.compiler import is_compiling
 
-
-@dataclass
-class Call:
-    activation: nn.Module | None
-    """None for the function `tanhexp`."""
-    fused_with: tuple[str, ...] = ()
-    """Some of "norm", "residual", "gate" and "bias"."""
-    layer: nn.Module | None = None
-    """The norm or convolution that it was fused with."""
-    reason: str | None = None
-    """Why it ran alone, where that is known."""
-
-
-_calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
+# Each one's thread, calls and listener. Testing this list for emptiness is all that an unobserved call pays.
+observers: list[tuple[int, list[Any], Callable[..., None]]] = []
 
 
 @contextmanager
-def observed() -> Iterator[list[Call]]:
-    """Collects this thread's eager activation calls from rewritten code and from `BatchNormTanhExp`."""
-    calls: list[Call] = []
-    token = _calls.set(calls)
+def observed(listener: Callable[..., None] = lambda call, x, y: None) -> Iterator[list[Any]]:
+    """Yields a list of this thread's eager `ActivationCall`s. `listener` hears of each as it returns."""
+    observers.append(observer := (get_ident(), [], listener))
     try:
-        yield calls
+        yield observer[1]
     finally:
-        _calls.reset(token)
+        observers[:] = [other for other in observers if other is not observer]
 
 
-def note(
-    activation: nn.Module | None,
-    fused_with: tuple[str, ...] = (),
-    layer: nn.Module | None = None,
-    reason: str | None = None,
-) -> Call | None:
-    if is_compiling() or (calls := _calls.get()) is None:
-        return None
-    calls.append(Call(activation, fused_with, layer, reason))
-    return calls[-1]
+def note(call: Any, x: Tensor, y: Tensor, fused_with: tuple[str, ...] = (), layer: Any = None) -> Tensor:
+    """Records that `call` made `y` from `x`, and returns `y`."""
+    for thread, calls, listener in () if is_compiling() else tuple(observers):
+        if thread == get_ident():
+            call.fused_with, call.layer = fused_with, layer
+            calls += [] if call in calls else [call]  # An activation may run once more, as a gate.
+            listener(call, x, y)
+    return y

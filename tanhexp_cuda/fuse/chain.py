@@ -1,29 +1,27 @@
-"""What rewritten code calls. A layer waits here until the next steps show whether it can be fused.
+"""What rewritten code calls. A step waits here until the next steps show whether it can be fused.
 
-Three rules keep the results those of the unfused model:
-- At most one layer waits, so norms update their statistics and synchronise in the order of the calls.
-- It runs before any code that is not known to leave it alone: a hook, another module, any other operation.
+Four rules keep the results and the errors those of the unfused model:
+- At most one step waits, so norms update their statistics and synchronise in the order of the calls.
+- The step runs before any code that is not known to leave it alone: a hook, another module, an operation.
 - Its `Result` is fused only while one variable or expression holds it, which is then never read again.
+- A step that might raise does not wait.
 """
 
 import operator
 from typing import Any
 
-import torch
-from torch import nn
-from torch.compiler import is_compiling
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from .._layers import known
-from .._layers.known import Coefficients, is_plain, match, same_layout, suits_kernels
-from .._layers.norms import Norm, is_dense, norm_named
-from .._layers.observing import note
-from .._torch_compat import are_func_transforms_active, is_exporting
+from .._layers.activations import ActivationCall
+from .._layers.known import full_name, input_obstacle, is_customised, is_ordinary, same_layout
+from .._layers.norms import PATCHED, NormCall, norm_named
+from .._native.traits import traits_of
+from .._torch_compat import convolve_method, stored_tensor
 from ..functional import tanhexp
-from ..modules import Activation
-from .results import Result, WaitingActivation, WaitingCast, WaitingConvolution, WaitingNorm, is_private
-
-# Here PyTorch adds a convolution's bias in a pass of its own. On the CPU the convolution does it.
-_SEPARATE_BIAS_DEVICES = {"cuda"}
+from .metaclass import FusedType
+from .results import Result, WaitingActivation, WaitingBias, WaitingCast, WaitingNorm, is_private
 
 
 class Chain:
@@ -31,23 +29,23 @@ class Chain:
 
     def __init__(self) -> None:
         self.waiting: Any = None
-        is_tracing = is_exporting() or (not is_compiling() and torch.jit.is_tracing())
-        # Under vmap a tensor does not tell its layout, or whether it needs a gradient.
-        self.fuses = not (is_tracing or are_func_transforms_active())
+        self.fuses = known.may_fuse()
+        self.may_multiply = False  # A method that holds a product sets this. Only then can a gate come.
 
     def settle(self) -> None:
-        """Run the layer that is waiting."""
+        """Run the step that is waiting."""
         waiting = self.waiting
         if waiting is not None:
             self.waiting = None
-            waiting.run_alone()
+            if waiting.tensor is None:
+                waiting.tensor = waiting.run_alone()
 
     def read(self, value: Any) -> Any:
         """What the unfused code would hold in place of `value`."""
         if not isinstance(value, Result):
             return value
         if value is self.waiting:
-            self.settle()
+            self.waiting = None
         return value.read()
 
     def real(self, value: Any) -> Any:
@@ -56,25 +54,39 @@ class Chain:
             self.settle()
         return value.read() if isinstance(value, Result) else value
 
+    def operand(self, value: Any) -> Any:
+        """`value`, to be compared, indexed or counted with. A tensor might be a waiting norm's statistic."""
+        return self.real(value) if self.waiting is not None and isinstance(value, Tensor) else value
+
+    def leave(self, value: Any) -> Any:
+        """`real`, for what a method returns to code that has no part in this chain."""
+        if value is self.waiting and isinstance(value, WaitingNorm) and is_private(value):
+            value.call.obstacle = (
+                "its norm ends a method that is decorated, hooked, or not called as `layer(x)`"
+            )
+        return self.real(value)
+
     def call(self, layer: Any, value: Any) -> Any:
         """`layer(value)`."""
-        is_module = isinstance(layer, nn.Module)
-        if not self.fuses or not is_module or known.is_customised(layer):
-            if isinstance(layer, Activation):
-                note(layer, reason="it has hooks, or is excluded")
+        try:  # torch.compile raises if it is asked for the type of a tensor's method, such as `y.mean`.
+            is_module = layer.__call__.__func__ is known.MODULE_CALL
+        except AttributeError:
+            is_module = False
+        if not (is_module and self.fuses) or is_customised(layer):
             return layer(self.real(value))
         kind: Any = type(layer)
-        name = known.forward_name(kind)
-        if name == known.PURE.get(kind):
-            return self._call_pure(layer, value)
+        if isinstance(kind, FusedType):
+            return kind._call_in_chain(layer, value, self)
+        name = full_name(forward := getattr(kind, "forward", None))
         if name == known.ACTIVATION:
-            return self._activate(Coefficients(layer.alpha, layer.a, layer.dim, layer.inplace), layer, value)
+            call = ActivationCall(layer, layer.alpha, layer.a, layer.dim, layer.inplace)
+            return self._activate(call, value)
+        if kind in known.PURE and known.is_pure(layer, name):
+            return self._call_pure(layer, value)
+        if (norm_call := norm_named(name)) is not None:
+            return self.normalise(norm_call, layer, value, forward)
         if name == known.PER_CALL:
             return self.call(layer.take(), value)
-        if (norm := norm_named(name)) is not None and self.normalise(norm, layer, value) is not None:
-            return self.waiting
-        if hasattr(kind, "_call_in_chain"):
-            return kind._call_in_chain(layer, value, self)
         return value if known.returns_its_input(layer, name) else layer(self.real(value))
 
     def call_tanhexp(self, function: Any, value: Any, /, *args: Any, **options: Any) -> Any:
@@ -83,77 +95,100 @@ class Chain:
             return self.call(function, value)
         is_simple = len(args) <= 2 and all(name in ("alpha", "a", "dim") for name in options)
         if function is tanhexp and is_simple and self.fuses:
-            return self._activate(Coefficients(*args, **options), None, value)
+            return self._activate(ActivationCall(None, *args, **options), value)
         return function(self.real(value), *args, **options)
 
-    def normalise(self, kind: Norm, norm: nn.Module, value: Any) -> Result | None:
-        """Let a norm wait, if its input suits the fused op."""
-        was_private, x = is_private(value), self.real(value)
-        if self.fuses and suits_kernels(x) and is_dense(x):
-            prepared = kind.prepare(norm, x)
-            self.waiting = None if prepared is None else WaitingNorm(kind, norm, prepared, was_private)
-        return self.waiting
+    def normalise(self, kind: type[NormCall], norm: nn.Module, value: Any, forward: Any) -> Any:
+        """Let a norm wait if its input suits the fused op, and otherwise run it."""
+        was_private, call = is_private(value), kind(norm, self.real(value), forward)
+        if call.obstacle is None:
+            self.waiting = WaitingNorm(call, was_private)
+            return self.waiting
+        return (
+            Result(call.run_alone()) if call.obstacle != PATCHED and is_ordinary(call.x) else call.run_alone()
+        )
 
     def add(self, left: Any, right: Any, inplace: bool = False) -> Any:
         """`left + right`, or `left += right`."""
-        norm = self.waiting
-        if isinstance(norm, WaitingNorm) and norm.residual is None and (norm is left or norm is right):
+        if type(left) is int and type(right) is int:  # a loop's counter
+            return left + right
+        norm, left_was_private = self.waiting, is_private(left)
+        if (norm is left or norm is right) and isinstance(norm, WaitingNorm) and is_private(norm):
             other = right if norm is left else left
             was_private, residual = is_private(other), self.read(other)
-            # The left operand is the one that is written to, and whose layout the sum takes.
-            fits = is_plain(residual) and match(norm.x, residual, norm.dtype)
-            if fits and (norm is left or ((was_private or not inplace) and same_layout(norm.x, residual))):
-                norm.residual, norm.residual_is_private = residual, was_private
-                norm.adds_in_place = inplace and norm is left
-                return norm
-        return (operator.iadd if inplace else operator.add)(self.real(left), self.real(right))
+            if norm.residual is not None:
+                norm.call.obstacle = "more than one sum comes between it and the norm"
+            elif norm.call.takes_residual(residual):
+                # The left operand is the one that is written to, and whose layout the sum takes.
+                if norm is left or ((was_private or not inplace) and same_layout(norm.call.x, residual)):
+                    norm.residual, norm.residual_is_private = residual, was_private
+                    norm.adds_in_place, norm.residual_is_first = inplace and norm is left, norm is right
+                    return norm
+                norm.call.obstacle = "the sum's first term is shared, or has another layout"
+        left, right = self.real(left), self.real(right)
+        total = (operator.iadd if inplace else operator.add)(left, right)
+        is_new = (left_was_private or not inplace) and is_ordinary(left) and is_ordinary(right)
+        return Result(total) if is_new else total
 
     def multiply(self, left: Any, right: Any, inplace: bool = False) -> Any:
         """`left * right`, or `left *= right`."""
         gate = self.waiting
-        if isinstance(gate, WaitingActivation) and (gate is left or (gate is right and not inplace)):
+        if (gate is left or (gate is right and not inplace)) and isinstance(gate, WaitingActivation):
             up = self.read(right if gate is left else left)
-            if gate.can_gate(up):
-                self.waiting = None
-                return gate.run_as_gate(up)
+            if is_private(gate) and gate.call.gate_obstacle(gate.x, up) is None:
+                return self._take().run_as_gate(up, up_is_first=gate is right)
         return (operator.imul if inplace else operator.mul)(self.real(left), self.real(right))
 
     def multiply_call(self, left: Any, right: Any) -> Any:
         """`f(x) * right`. An unknown layer in `right`, such as LoRA's, may have made the activation run."""
-        if isinstance(left, WaitingActivation) and left.can_run_again() and left.can_gate(self.read(right)):
-            return left.run_as_gate(self.read(right))
+        ran_alone = isinstance(left, WaitingActivation) and left.can_run_again()
+        if ran_alone and left.call.gate_obstacle(left.x, up := self.read(right)) is None:
+            return left.run_as_gate(up)
         return self.multiply(left, right)
 
-    def _call_pure(self, layer: Any, value: Any) -> Any:
-        if value is self.waiting and isinstance(value, WaitingCast):
-            self.waiting = None  # No mode can have changed while it waited, so autocast is still on.
-        x = self.read(value)
-        if not is_plain(x):
-            return layer(self.real(x))
-        if (
-            self.waiting is None
-            and known.ends_in_a_bias(layer, x)
-            and x.device.type in _SEPARATE_BIAS_DEVICES
-        ):
-            self.waiting = WaitingConvolution(layer, x)
-            return self.waiting
-        return Result(layer.forward(x))
+    def _take(self) -> Any:
+        """The step that is waiting, which becomes part of another and never runs alone."""
+        waiting, self.waiting = self.waiting, None
+        waiting.private_in_grad_mode = None
+        return waiting
 
-    def _activate(self, coefficients: Coefficients, module: nn.Module | None, value: Any) -> Any:
-        if value is self.waiting and isinstance(value, (WaitingNorm, WaitingConvolution)):
-            if coefficients.fit(value.x, 1):
-                self.waiting = None
-                result = value.run_with(coefficients, module)
-                if isinstance(result, WaitingCast):
-                    self.waiting = result
-                return result
-            value.reason = "its parameters lie along another dimension than the channels"
-        was_private, x = is_private(value), self.read(value)
-        call = note(module, reason=value.reason if isinstance(value, Result) else None)
-        if not suits_kernels(x) or (coefficients.inplace and not was_private):
-            alpha, a, dim, inplace = coefficients
-            return tanhexp(self.real(x), alpha, a, dim=dim, inplace=inplace)
-        if self.waiting is not None:
-            return Result(coefficients.apply(x))
-        self.waiting = WaitingActivation(coefficients, x, call)
+    def _call_pure(self, layer: Any, value: Any) -> Any:
+        if value is self.waiting and isinstance(value, WaitingCast) and is_private(value):
+            value = self._take().narrow  # No mode can have changed while it waited, so autocast is still on.
+        if not is_ordinary(x := self.read(value)):
+            return layer(self.real(x))
+        weight, bias = stored_tensor(layer, "weight"), stored_tensor(layer, "bias")
+        if type(layer) is nn.Linear:
+            return Result(F.linear(x, weight, bias))
+        if bias is None or self.waiting is not None or not _adds_bias_apart(layer, x):
+            return Result(convolve_method(layer)(x, weight, bias))
+        self.waiting = WaitingBias(convolve_method(layer)(x, weight, None), bias, layer)
         return self.waiting
+
+    def _activate(self, call: ActivationCall, value: Any) -> Any:
+        was_private, bias, convolution = is_private(value), None, None
+        if value is self.waiting and was_private:
+            if isinstance(value, WaitingNorm) and value.call.takes_activation(call):
+                result = self._take().run_with(call)
+                self.waiting = result if type(result) is WaitingCast else None
+                return result
+            if isinstance(value, WaitingBias) and call.fits(value.x, 1):
+                bias, convolution, value = value.bias, value.convolution, self._take().x
+        x = self.read(value)
+        if (call.inplace and not was_private) or not is_ordinary(x):
+            return call.run(self.real(x), False, bias, convolution)
+        if self.may_multiply and input_obstacle(x) is None and call.fits(x, x.dim() - 1):
+            if isinstance(self.waiting, WaitingBias):
+                self.settle()  # A gate saves more than a bias does.
+            if self.waiting is None:
+                self.waiting = WaitingActivation(call, x, was_private, bias, convolution)
+                return self.waiting
+        return Result(call.run(x, was_private, bias, convolution))
+
+
+def _adds_bias_apart(layer: Any, x: Tensor) -> bool:
+    """Whether PyTorch would add the bias in a pass of its own, along dimension 1."""
+    if not traits_of(x.device).fuses_convolution_bias or x.dim() != len(layer.stride) + 2:
+        return False
+    is_depthwise = layer.groups == layer.in_channels > 1  # Its own kernel adds the bias.
+    return not is_depthwise and input_obstacle(x) is None

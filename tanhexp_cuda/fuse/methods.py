@@ -2,16 +2,20 @@
 
 import ast
 import inspect
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from .._layers.known import unfused_class
+from .._model.methods import nested_code
 from .chain import Chain
+from .metaclass import unfused_class
 from .rewrite import CHAIN_CLASS, Rewriter
-from .source import definition_of, nested_code, with_body, with_code
+from .source import definition_of, with_body, with_code
 
 _UNFUSED_CLASS = "_tanhexp_unfused_class"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+# Code that reads its own frame would find a `Result` in a variable.
+_FRAME_FUNCTIONS = {"breakpoint", "currentframe", "dir", "eval", "exec", "locals", "set_trace", "vars"}
+_FRAME_ATTRIBUTES = {"_getframe", "currentframe", "f_locals", "set_trace"}
 
 
 def rewritten(function: Any, properties: frozenset[str], *, continues: bool = False) -> FunctionType | None:
@@ -24,10 +28,9 @@ def rewritten(function: Any, properties: frozenset[str], *, continues: bool = Fa
     if hasattr(function, "__wrapped__"):
         return None if continues else _with_inner_rewritten(function, properties)
     code = function.__code__
-    if code.co_flags & _SUSPENDS or code.co_argcount < 1 + continues:
+    if code.co_argcount < 1 + continues:
         return None
-    definition = definition_of(function)
-    if definition is None or any(map(_reads_the_frame, ast.walk(definition))):
+    if isinstance(definition := definition_or_obstacle(code, function.__globals__), str):
         return None
     local_names = {name for inner in nested_code(code) for name in inner.co_varnames + inner.co_cellvars}
     classes = _UnfusedClasses()
@@ -39,16 +42,16 @@ def rewritten(function: Any, properties: frozenset[str], *, continues: bool = Fa
     return with_body(function, definition, {CHAIN_CLASS: Chain, _UNFUSED_CLASS: unfused_class})
 
 
-def _reads_the_frame(node: ast.AST) -> bool:
-    """Such code would find a `Result` in a variable."""
-    if isinstance(node, ast.Name):
-        return node.id in ("breakpoint", "currentframe", "dir", "eval", "exec", "locals", "set_trace", "vars")
-    return isinstance(node, ast.Attribute) and node.attr in (
-        "_getframe",
-        "currentframe",
-        "f_locals",
-        "set_trace",
-    )
+def definition_or_obstacle(code: CodeType, global_names: dict[str, Any]) -> ast.FunctionDef | str:
+    """The tree to rewrite, or why the function cannot be rewritten."""
+    if code.co_flags & _SUSPENDS:
+        return "it is a generator"
+    if (definition := definition_of(code, global_names)) is None:
+        return "it is a lambda, or its source is missing or has changed since import"
+    for node in ast.walk(definition):
+        if getattr(node, "id", None) in _FRAME_FUNCTIONS or getattr(node, "attr", None) in _FRAME_ATTRIBUTES:
+            return f"it uses {ast.unparse(node)}"
+    return definition
 
 
 def _with_inner_rewritten(wrapper: Any, properties: frozenset[str]) -> FunctionType | None:

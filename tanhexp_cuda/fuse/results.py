@@ -1,16 +1,14 @@
-"""What rewritten code holds in place of a layer's output, and how a layer that waited then runs."""
+"""What rewritten code holds in place of a layer's output, and how a step that waited then runs."""
 
-import operator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._channels import cast
-from .._layers.known import CONVOLUTIONS, Coefficients, is_plain, match, same_layout
-from .._layers.norms import Norm
-from .._layers.observing import Call, note
+from .._layers.activations import ActivationCall
+from .._layers.observing import note
 from .._torch_compat import version_of
 from ..functional import tanhexp_glu
 
@@ -26,131 +24,168 @@ _LONGEST_BRANCH = 48  # in autograd nodes
 
 
 class Result:
-    """A layer's output. Until something reads it, nothing but rewritten code can see or change it."""
+    """A layer's output. Until something reads it, nothing but rewritten code can see or change it.
 
-    is_private = True
-    reason: str | None = None  # why an activation of it would run alone
+    A subclass is a step that waits: `tensor` is None until its `run_alone` has been called.
+    """
 
     def __init__(self, tensor: Any = None) -> None:
-        self.tensor, self.grad_enabled = tensor, torch.is_grad_enabled()
+        self.tensor = tensor
+        # None once the tensor has been read. Under `no_grad`, `y += z` keeps the graph of a `y` made earlier.
+        self.private_in_grad_mode: bool | None = torch.is_grad_enabled()
 
     def read(self) -> Any:
-        self.is_private = False
+        self.private_in_grad_mode = None
+        if self.tensor is None:
+            self.tensor = self.run_alone()
         return self.tensor
+
+    def __getattr__(self, name: str) -> Any:
+        """Only a debugger meets a `Result`, and `p y.shape` should work there."""
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"{self!r} has no attribute {name!r}")
+        if self.tensor is None and self.private_in_grad_mode is None:
+            raise AttributeError("fuse never stored this tensor: stop a line earlier, or unfuse(model)")
+        return getattr(self.read(), name)
+
+    def __repr__(self) -> str:
+        return "<a layer's output in a fused method: call .read() for the tensor>"
 
 
 def is_private(value: Any) -> bool:
-    """Whether `value` may be overwritten, or replaced by an equal tensor.
-
-    Not in another grad mode than it was made in: under `no_grad`, `y += z` keeps the graph of `y`.
-    """
-    return isinstance(value, Result) and value.is_private and value.grad_enabled == torch.is_grad_enabled()
+    """Whether `value` may be overwritten, or replaced by an equal tensor."""
+    return isinstance(value, Result) and value.private_in_grad_mode is torch.is_grad_enabled()
 
 
 class WaitingCast(Result):
     """An output in autocast's dtype, which is wider unfused. A convolution would only narrow it again."""
 
-    def __init__(self, tensor: Tensor, dtype: torch.dtype) -> None:
-        super().__init__(tensor)
-        self.dtype = dtype
-
-    def run_alone(self) -> None:
-        self.tensor = self.tensor.to(self.dtype)
-
-
-class WaitingConvolution(Result):
-    def __init__(self, conv: Any, x: Any) -> None:
+    def __init__(self, narrow: Tensor, wide_dtype: torch.dtype) -> None:
         super().__init__()
-        self.conv, self.x = conv, x
+        self.narrow, self.wide_dtype = narrow, wide_dtype
 
-    def run_alone(self) -> None:
-        self.tensor, self.x = self.conv(self.x), None
+    def run_alone(self) -> Tensor:
+        narrow, self.narrow = self.narrow, None
+        return narrow.to(self.wide_dtype)
 
-    def run_with(self, coefficients: Coefficients, activation: nn.Module | None) -> Result:
-        conv = self.conv
-        note(activation, ("bias",), conv)
-        options = conv.stride, conv.padding, conv.dilation, conv.groups
-        y = CONVOLUTIONS[type(conv)](self.x, conv.weight, None, *options)
-        self.x = None
-        return Result(coefficients._replace(dim=1).apply(y, conv.bias))
+
+class WaitingBias(Result):
+    """The bias of a convolution that has already run without it."""
+
+    def __init__(self, x: Any, bias: Tensor, convolution: Any) -> None:
+        self.x, self.bias, self.convolution = x, bias, convolution
+        super().__init__()
+
+    def run_alone(self) -> Tensor:
+        x, self.x = self.x, None
+        return _with_bias(x, self.bias)
 
 
 class WaitingActivation(Result):
+    """An activation, perhaps with a convolution's bias, that may turn out to be a gate."""
+
     versions: list[int] | None = None
 
-    def __init__(self, coefficients: Coefficients, x: Any, call: Call | None) -> None:
+    def __init__(self, call: ActivationCall, x: Any, x_is_private: bool, bias: Any, convolution: Any) -> None:
+        self.call, self.x, self.x_is_private, self.bias, self.convolution = (
+            call,
+            x,
+            x_is_private,
+            bias,
+            convolution,
+        )
         super().__init__()
-        self.coefficients, self.x, self.call = coefficients, x, call
 
-    def run_alone(self) -> None:
-        self.tensor = self.coefficients.apply(self.x)
-        if torch.is_grad_enabled() and self.x.requires_grad and not is_compiling():
-            self.versions = self._versions()
+    def run_alone(self) -> Tensor:
+        x = self.x
+        if torch.is_grad_enabled() and x.requires_grad and not is_compiling():
+            self.versions = self._versions()  # Backward holds x anyway.
         else:
             self.x = None
+        return self.call.run(x, self.x_is_private, self.bias, self.convolution)
 
     def read(self) -> Any:
-        self.x = None
-        return super().read()
+        y, self.x = super().read(), None
+        return y
 
     def can_run_again(self) -> bool:
         """Whether it would give the same result now. One more pass costs less than an unfused backward."""
-        return self.is_private and self.versions is not None and self.versions == self._versions()
+        return is_private(self) and self.versions is not None and self.versions == self._versions()
 
-    def can_gate(self, up: Any) -> bool:
-        gate = self.x
-        fits = is_plain(up) and match(gate, up, gate.dtype) and same_layout(gate, up)
-        # Unfused, a gate with no gradient is not saved, so it may yet be changed in place.
-        return fits and self.coefficients.fit(gate, gate.dim() - 1) and gate.requires_grad >= up.requires_grad
-
-    def run_as_gate(self, up: Tensor) -> Result:
-        if self.call is not None:
-            self.call.fused_with, self.call.reason = ("gate",), None
-        gate, self.x = self.x, None
-        return Result(tanhexp_glu(gate, up, alpha=self.coefficients.alpha, a=self.coefficients.a))
+    def run_as_gate(self, up: Tensor, up_is_first: bool = False) -> Result:
+        x, self.x = self.x if self.bias is None else _with_bias(self.x, self.bias), None
+        y = note(self.call, x, tanhexp_glu(x, up, alpha=self.call.alpha, a=self.call.a), ("gate",))
+        return Result(_with_metadata_of(up, y) if up_is_first else y)
 
     def _versions(self) -> list[int]:
-        return [version_of(value) for value in (self.x, *self.coefficients) if isinstance(value, Tensor)]
+        inputs = self.x, self.call.alpha, self.call.a, self.bias
+        return [version_of(value) for value in inputs if isinstance(value, Tensor)]
 
 
 class WaitingNorm(Result):
     residual: Any = None
-    residual_is_private = adds_in_place = False
+    residual_is_private = residual_is_first = adds_in_place = False
 
-    def __init__(self, kind: Norm, norm: Any, x: Any, x_is_private: bool) -> None:
-        super().__init__()
-        self.kind, self.norm, self.x, self.x_is_private = kind, norm, x, x_is_private
-        self.dtype = kind.output_dtype(norm, x)
+    def __init__(self, call: Any, x_is_private: bool) -> None:
+        self.call, self.x_is_private = call, x_is_private
+        self.tensor, self.private_in_grad_mode = None, torch.is_grad_enabled()
 
-    def run_alone(self) -> None:
-        self.tensor = self.kind.alone(self.norm, self.x)
-        if self.residual is not None:
-            self.tensor = (operator.iadd if self.adds_in_place else operator.add)(self.tensor, self.residual)
-        self.x = self.residual = None
-        self.reason = self.reason or "the norm's output is also used elsewhere, or other code runs in between"
+    def run_alone(self) -> Tensor:
+        y, residual = self.call.run_alone(), self.residual
+        self.call = self.residual = None
+        if residual is None:
+            return y
+        return (
+            y.add_(residual)
+            if self.adds_in_place
+            else residual + y
+            if self.residual_is_first
+            else y + residual
+        )
 
-    def run_with(self, coefficients: Coefficients, activation: nn.Module | None) -> Result:
-        norm, x, residual, alpha, a = self.norm, self.x, self.residual, coefficients.alpha, coefficients.a
-        note(activation, ("norm",) if residual is None else ("norm", "residual"), norm)
-        affine = norm.weight, norm.bias
-        # Backward needs these, which unfused it did not. So the caller may yet change them in place.
-        exposes_x = not (self.x_is_private or (self.kind.saves_input and _has_backward(x, *affine)))
-        exposes_residual = not (residual is None or self.residual_is_private)
-        if (exposes_x or exposes_residual) and _has_backward(x, residual, alpha, a, *affine):
-            residual = residual.clone() if exposes_residual and not _is_saved_for(x, residual) else residual
-            x = x.clone() if exposes_x else x
-        self.x = self.residual = None
-        if x.dtype != self.dtype and residual is None and _is_in_autocast_dtype(x):
-            return WaitingCast(self.kind.fused(norm, x, alpha=alpha, a=a), self.dtype)
-        return Result(self.kind.fused(norm, cast(x, self.dtype), alpha=alpha, a=a, residual=residual))
+    def run_with(self, activation: ActivationCall) -> Result:
+        call, x, residual = self.call, self.call.x, self.residual
+        self.call = self.residual = None
+        exposes_residual = residual is not None and not self.residual_is_private
+        if (exposes_residual or not self.x_is_private) and torch.is_grad_enabled():
+            # The fused op saves x and the residual, which the separate layers may not. Copy them if the
+            # caller could still overwrite them.
+            norm_has_backward = x.requires_grad or _any_gradient(call.weight, call.bias)
+            if norm_has_backward or _any_gradient(residual, activation.alpha, activation.a):
+                residual = (
+                    residual.clone() if exposes_residual and not _is_saved_for(x, residual) else residual
+                )
+                call.x = x if self.x_is_private or (call.saves_input and norm_has_backward) else x.clone()
+        if x.dtype is not call.dtype and residual is None and _is_in_autocast_dtype(x):
+            wide_dtype, call.dtype = call.dtype, x.dtype
+            return WaitingCast(call.run_with(activation, None), wide_dtype)
+        y = call.run_with(activation, residual)
+        return Result(_with_metadata_of(residual, y) if self.residual_is_first else y)
+
+
+def _with_bias(x: Tensor, bias: Tensor) -> Tensor:
+    bias = cast(bias, x.dtype).view(-1, *[1] * (x.dim() - 2))
+    # Selective checkpointing may keep the convolution's output, and refuses one that was overwritten.
+    return x + bias if torch.is_grad_enabled() else x.add_(bias)
+
+
+def _with_metadata_of(first: Tensor, y: Tensor) -> Tensor:
+    """A subclass takes its metadata from an op's first operand, which for a fused op is always `x`."""
+    if type(first) in (Tensor, torch.nn.Parameter):
+        return y
+    return type(first).__torch_function__(_last_as_plain, (type(first),), (first, y))
+
+
+def _last_as_plain(*tensors: Tensor) -> Tensor:
+    return tensors[-1].as_subclass(Tensor)
 
 
 def _is_in_autocast_dtype(x: Tensor) -> bool:
     return torch.is_autocast_enabled(x.device.type) and x.dtype == torch.get_autocast_dtype(x.device.type)
 
 
-def _has_backward(*inputs: Any) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+def _any_gradient(*inputs: Any) -> bool:
+    return any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
 
 
 def _is_saved_for(output: Tensor, x: Tensor) -> bool:
@@ -163,7 +198,7 @@ def _is_saved_for(output: Tensor, x: Tensor) -> bool:
             break
         name = node.name()
         node, index = edges[_INPUT_EDGES.get(name, 0)]
-        if getattr(node, "variable", None) is x or (source and node is source and index == x.output_nr):
+        if (node is source and index == x.output_nr) if source else getattr(node, "variable", None) is x:
             # A Linear saves its input only for the gradient of its weight.
             return name in _INPUT_EDGES and (name != "AddmmBackward0" or edges[2][0] is not None)
     return False

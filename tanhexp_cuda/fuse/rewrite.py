@@ -12,8 +12,9 @@ import ast
 
 from .variables import assigned_name, last_name, last_reads, sets_a_mode, unshared_variables
 
-_CHAIN, CHAIN_CLASS = "_tanhexp_chain", "_tanhexp_Chain"
+CHAIN, CHAIN_CLASS = "_tanhexp_chain", "_tanhexp_Chain"
 _OPERATORS = {ast.Add: "add", ast.Mult: "multiply"}
+_PRODUCTS = ("multiply", "multiply_call")
 _QUERIES = {"enumerate", "getattr", "hasattr", "isinstance", "len", "range", "reversed", "zip"}
 _ONLY_READ = (ast.Constant, ast.Name, ast.BoolOp, ast.Compare, ast.JoinedStr, ast.FormattedValue)
 _VIEWS = {"children", "items", "named_children", "values"}
@@ -25,7 +26,7 @@ def _name(name: str) -> ast.Name:
 
 def _chain(method: str, at: ast.AST, *arguments: ast.expr) -> ast.Call:
     """`chain.method(*arguments)`, which tracebacks place where `at` is."""
-    call = ast.Call(ast.Attribute(_name(_CHAIN), method, ast.Load()), list(arguments), [])
+    call = ast.Call(ast.Attribute(_name(CHAIN), method, ast.Load()), list(arguments), [])
     for node in (call, call.func, call.func.value):  # type: ignore[attr-defined]
         ast.copy_location(node, at)
     call.func.end_lineno, call.func.end_col_offset = at.lineno, at.col_offset  # type: ignore[attr-defined]
@@ -34,6 +35,10 @@ def _chain(method: str, at: ast.AST, *arguments: ast.expr) -> ast.Call:
 
 def _settle(at: ast.AST) -> ast.stmt:
     return ast.copy_location(ast.Expr(_chain("settle", at)), at)
+
+
+def _after_settling(node: ast.expr) -> ast.expr:
+    return ast.copy_location(ast.BoolOp(ast.Or(), [_chain("settle", node), node]), node)
 
 
 class Rewriter(ast.NodeTransformer):
@@ -55,20 +60,23 @@ class Rewriter(ast.NodeTransformer):
         self.calls_a_layer = False
         self.opening: list[ast.stmt] = []
         if not continues:
-            self.opening = ast.parse(f"{_CHAIN} = {CHAIN_CLASS}()").body
+            self.opening = ast.parse(f"{CHAIN} = {CHAIN_CLASS}()").body
         elif parameters[1] not in self.holders:
-            self.opening = ast.parse(f"{parameters[1]} = {_CHAIN}.read({parameters[1]})").body
+            self.opening = ast.parse(f"{parameters[1]} = {CHAIN}.read({parameters[1]})").body
 
     def rewrite(self) -> None:
         function = self.function
+        body = [*self.block(function.body), _settle(function.body[-1])]
+        if any(getattr(node, "attr", "") in _PRODUCTS for line in body for node in ast.walk(line)):
+            self.opening += ast.parse(f"{CHAIN}.may_multiply = True").body
         for statement in self.opening:
             for node in ast.walk(statement):
                 ast.copy_location(node, function.body[0])
         if self.continues:
-            function.args.kwonlyargs.append(ast.arg(_CHAIN))
+            function.args.kwonlyargs.append(ast.arg(CHAIN))
             function.args.kw_defaults.append(None)
         docstring = function.body[: ast.get_docstring(function) is not None]
-        function.body = [*docstring, *self.opening, *self.block(function.body), _settle(function.body[-1])]
+        function.body = [*docstring, *self.opening, *body]
 
     def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
         return [new for statement in body for new in self.statement(statement)]
@@ -89,8 +97,8 @@ class Rewriter(ast.NodeTransformer):
             outside, self.returns_lazily = self.returns_lazily, False
             node.body = [*self.block(node.body), _settle(node)]
             self.returns_lazily = outside
-        elif isinstance(node, (ast.Assign, ast.AnnAssign)) and assigned_name(node) in self.holders:
-            node.value = self.lazy(node.value)  # type: ignore[arg-type]
+        elif isinstance(node, (ast.Assign, ast.AnnAssign)) and (name := assigned_name(node)):
+            node.value = (self.lazy if name in self.holders else self.quiet)(node.value)  # type: ignore[arg-type]
         elif (
             isinstance(node, ast.AugAssign)
             and getattr(node.target, "id", None) in self.holders
@@ -104,7 +112,7 @@ class Rewriter(ast.NodeTransformer):
         elif isinstance(node, ast.Return) and node.value is not None:
             node.value = self.lazy(node.value)
             if not self.returns_lazily:
-                node.value = _chain("real", node.value, node.value)
+                node.value = _chain("leave", node.value, node.value)
         elif isinstance(node, (ast.Assign, ast.Expr, ast.Pass)):
             return [self.visit(node)]
         else:
@@ -169,6 +177,10 @@ class Rewriter(ast.NodeTransformer):
     def is_quiet(self, node: ast.expr) -> bool:
         if isinstance(node, ast.Attribute):
             return self.is_own_attribute(node)
+        if isinstance(node, ast.Subscript):
+            return self.is_own_attribute(node.value) and self.is_quiet(node.slice)
+        if isinstance(node, ast.BinOp):  # counting, as in `i + 1`
+            return type(getattr(node.right, "value", None)) is int and self.is_quiet(node.left)
         if isinstance(node, ast.Call):
             if isinstance(node.func, ast.Attribute):
                 return node.func.attr in _VIEWS and not node.args and self.is_quiet(node.func.value)
@@ -193,7 +205,9 @@ class Rewriter(ast.NodeTransformer):
         )
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return _chain("real", node, node) if isinstance(node.ctx, ast.Load) else node
+        if not isinstance(node.ctx, ast.Load):
+            return node
+        return _chain("real", node, node) if node.id in self.holders else _after_settling(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         return _chain("real", node, self.lazy(node)) if self.may_join(node) else self.generic_visit(node)
@@ -230,7 +244,7 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
-        return ast.copy_location(ast.BoolOp(ast.Or(), [_chain("settle", node), node]), node)
+        return _after_settling(node)
 
     def _unchanged(self, node: ast.AST) -> ast.AST:
         return node
@@ -240,8 +254,22 @@ class Rewriter(ast.NodeTransformer):
 
 
 class _Reader(ast.NodeTransformer):
+    """Edits an expression that `is_quiet`."""
+
     def __init__(self, holders: set[str]) -> None:
         self.holders = holders
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return _chain("read", node, node) if node.id in self.holders else node
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        super().generic_visit(node)
+        if isinstance(node, ast.Compare) and not isinstance(node.ops[0], (ast.Is, ast.IsNot)):
+            node.left, *node.comparators = (
+                _chain("operand", node, x) for x in (node.left, *node.comparators)
+            )
+        elif isinstance(node, ast.BinOp):
+            node.left = _chain("operand", node, node.left)
+        elif isinstance(node, (ast.Subscript, ast.FormattedValue)):
+            node.value = _chain("operand", node, node.value)
+        return node

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from functools import lru_cache, update_wrapper
 from types import CellType, CodeType, FunctionType
 
+from .._model.methods import nested_code
 
-def definition_of(function: FunctionType) -> ast.FunctionDef | None:
+
+def definition_of(code: CodeType, global_names: dict[str, object]) -> ast.FunctionDef | None:
     """The function's tree, or None unless the source on disk compiles to the very code that runs."""
-    code = function.__code__
     linecache.checkcache(code.co_filename)
-    file = _parsed("".join(linecache.getlines(code.co_filename, function.__globals__)))
+    file = _parsed("".join(linecache.getlines(code.co_filename, global_names)))
     for statement in file.body:
         holds_it = _first_line(statement) <= code.co_firstlineno <= (statement.end_lineno or 0)
         # A notebook compiles each statement alone, and that gives other bytecode than a whole file does.
@@ -78,10 +79,3 @@ def _compiled(body: list[ast.stmt], like: CodeType) -> Iterator[CodeType]:
         )
     except SyntaxError:  # such as a notebook's top-level await
         return
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)

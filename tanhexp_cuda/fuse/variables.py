@@ -32,12 +32,15 @@ def assigned_name(statement: ast.stmt) -> str | None:
 
 
 def unshared_variables(function: ast.FunctionDef) -> set[str]:
-    """The arguments and plainly assigned variables that no code which runs later mentions."""
+    """The arguments, and variables that may be assigned a layer's output, that no nested scope mentions."""
     own = {argument.arg for argument in (*function.args.posonlyargs, *function.args.args)}
     shared: set[str] = set()
     for node in _own_nodes(function):
         if isinstance(node, ast.stmt) and (name := assigned_name(node)):
-            own.add(name)
+            if isinstance(getattr(node, "value", None), (ast.Call, ast.BinOp, ast.IfExp, ast.Name)):
+                own.add(name)
+        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            own.add(node.target.id)
         elif isinstance(node, (ast.Global, ast.Nonlocal)):
             shared.update(node.names)
         elif isinstance(node, _SCOPES):

@@ -8,13 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from .._layers.observing import Call, observed
+from .._layers.activations import ActivationCall
+from .._layers.observing import observed
 from .._model.example_run import Observations, run_example, set_modes
-from .._model.sites import class_of_function, find_sites, is_target, name_of_function, needed_range
+from .._model.sites import (
+    class_of_function,
+    find_sites,
+    is_target,
+    name_of_function,
+    needed_range,
+    unregistered,
+)
 from .._model.undoing import ExampleInputs, call_on_copies, check_example, effects_undone
-from .._native.loader import backend
 from .._torch_compat import children_of
 from ..modules import COEFFICIENTS, Activation, LearnableTanhExp, TanhExpBase, check_model
+from .reasons import Explainer
 from .report import Converted, Left, Summary
 
 _BOUNDED = (nn.Sigmoid, nn.Hardsigmoid, nn.Tanh, nn.Hardtanh, nn.Softsign, nn.Softplus)
@@ -35,7 +43,13 @@ def summary(model: nn.Module, example_inputs: ExampleInputs | None = None) -> Su
         _copy_lazy_modules(holder)
         # The first run has a hook on every module, which stops fusing, so the second has none.
         seen = run_example(holder[0], [], example_inputs, training=True)
-        with effects_undone(holder), torch.set_grad_enabled(with_grad), observed() as calls:
+        explainer = Explainer()
+        with (
+            effects_undone(holder),
+            torch.set_grad_enabled(with_grad),
+            explainer,
+            observed(explainer.explain) as calls,
+        ):
             set_modes(holder[0], training=True)
             call_on_copies(holder[0], example_inputs)
         return _summarise(holder[0], seen, calls)
@@ -50,18 +64,13 @@ def _copy_lazy_modules(model: nn.Module) -> None:
                 children_of(parent)[name] = copy.deepcopy(child, copies)
 
 
-def _summarise(model: nn.Module, seen: Observations | None, calls: list[Call]) -> Summary:
+def _summarise(model: nn.Module, seen: Observations | None, calls: list[ActivationCall]) -> Summary:
     names = {module: name or type(model).__name__ for name, module in model.named_modules()}
     calls_of = defaultdict(list)
     for call in calls:
         calls_of[call.activation].append(call)
-    devices = {parameter.device for parameter in model.parameters()} if calls else set()
-    has_kernels = all(backend(device) != "reference" for device in devices)
-    unexplained = "nothing next to it can be fused" if has_kernels else "this device has no kernels"
     converted = [
-        _converted(
-            module, None if seen is None else seen.visits[module], calls_of[module], names, unexplained
-        )
+        _converted(module, None if seen is None else seen.visits[module], calls_of[module], names)
         for module in names
         if isinstance(module, TanhExpBase)
     ]
@@ -69,7 +78,7 @@ def _summarise(model: nn.Module, seen: Observations | None, calls: list[Call]) -
 
 
 def _converted(
-    module: TanhExpBase, count: int | None, calls: list[Call], names: dict[nn.Module, str], unexplained: str
+    module: TanhExpBase, count: int | None, calls: list[ActivationCall], names: dict[nn.Module, str]
 ) -> Converted:
     held = {key: getattr(module, key) for key in COEFFICIENTS}
     parameters = {key: value for key, value in held.items() if isinstance(value, nn.Parameter)}
@@ -86,9 +95,7 @@ def _converted(
         for call in calls
         for part in call.fused_with
     ]
-    reasons = [call.reason or unexplained for call in calls if not call.fused_with]
-    if count is not None and len(calls) < count and not is_gate:
-        reasons.append("fuse was not applied to its caller")
+    reasons = [call.reason or "no norm or gate is beside it" for call in calls if not call.fused_with]
     return Converted(
         name=names[module],
         channels=channels,
@@ -121,6 +128,8 @@ def _left(model: nn.Module, seen: Observations | None, names: dict[nn.Module, st
         elif seen is None or class_of_function(kind) is None:
             # With an example, a function of torch's shows among the calls below.
             yield Left(site.path, kind, None, reason)
+    for path, module in unregistered(model, None):
+        yield Left(path, type(module).__name__, None, "a plain list, tuple or dict holds it")
     for module, name in names.items():
         if isinstance(module, _BOUNDED) and not is_target(type(module), None):
             calls = None if seen is None else seen.visits[module]

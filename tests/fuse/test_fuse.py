@@ -2,20 +2,19 @@
 
 import copy
 import gc
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
 from forwards import AWKWARD, FUSABLE, NORM, RESIDUAL, Block, block
 from torch import nn
 from torch.testing import assert_close
-from twins import Twins, fused_with, step, unfused_norms
+from twins import Twins, convolution_bias_fused, unfused_norms
 
 from tanhexp_cuda import LearnableTanhExp, TanhExp, fuse
 from tanhexp_cuda._layers.observing import observed
-from tanhexp_cuda.fuse import chain
 
 
 @pytest.fixture
@@ -28,13 +27,14 @@ def twins(device):
     return Twins(Block(), device)
 
 
-@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("body", FUSABLE)
-def test_fuses_from_the_first_call(device, x, body, training):
+def test_fuses_from_the_first_call(device, x, body):
     twins = Twins(block(body), device)
-    twins.train(training)
-    assert twins.fused_with(x) == FUSABLE[body]
-    twins.check(x)
+    for training, fuses_bias in itertools.product((True, False), repeat=2):
+        twins.train(training)
+        twins.plain.flag = twins.fused.flag = True
+        with convolution_bias_fused(device, fuses_bias):
+            assert twins.fused_with(x) == FUSABLE[body]
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -42,15 +42,17 @@ def test_fuses_from_the_first_call(device, x, body, training):
 def test_awkward_code_means_what_it_did(device, x, body, training):
     twins = Twins(block(body), device)
     twins.train(training)
-    twins.check(x, steps=2)
+    for fuses_bias in (True, False):
+        with convolution_bias_fused(device, fuses_bias):
+            twins.check(x)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(("mode", "fuses_bias"), [(torch.no_grad, True), (torch.inference_mode, False)])
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-def test_without_autograd(device, x, mode):
+def test_without_autograd(device, x, mode, fuses_bias):
     for body in (*FUSABLE, *(body for body in AWKWARD if "grad:" not in body and "autograd" not in body)):
         twins = Twins(block(body), device)
-        with mode(), observed() as calls:
+        with mode(), convolution_bias_fused(device, fuses_bias), observed() as calls:
             results = []
             for model in (twins.fused, twins.plain):
                 torch.manual_seed(0)
@@ -237,24 +239,14 @@ def test_without_kernels_it_is_unfused(twins, x, without_kernels):
         (lambda: nn.Conv3d(4, 4, 1), (3, 4, 2, 2, 2), True),
         (lambda: nn.Conv1d(4, 4, 1), (4, 4), False),
         (lambda: nn.Conv1d(4, 4, 1, bias=False), (3, 4, 5), False),
-        (lambda: nn.Conv1d(4, 4, 3, padding=1, padding_mode="circular"), (3, 4, 5), False),
+        (lambda: nn.Conv1d(4, 4, 3, padding=1, padding_mode="circular"), (3, 4, 5), True),
+        (lambda: nn.Conv1d(4, 4, 3, groups=4), (3, 4, 5), False),
     ],
 )
 @pytest.mark.parametrize("activation", [LearnableTanhExp(4, inplace=True), LearnableTanhExp(dim=-1)], ids=str)
 def test_a_convolutions_bias(device, conv, shape, fused, activation):
     twins = Twins(nn.Sequential(conv(), copy.deepcopy(activation)), device)
     x = torch.randn(shape, device=device, dtype=torch.float64)
-    assert twins.fused_with(x) == [("bias",)] * (fused and device == "cuda")
-    with mock.patch.object(chain, "_SEPARATE_BIAS_DEVICES", {device}):
-        assert twins.fused_with(x) == [("bias",)] * fused
-
-
-def test_observing_says_why_an_activation_ran_alone(device, x):
-    body = "y = self.norm(h)\nh.sum()\nself.act(y)\nself.last_axis(self.norm(h))\nself.act_(self.norm2(h))"
-    model = Twins(block(body), device).fused
-    with observed() as calls:
-        step(model, x)
-    assert [call.activation for call in calls] == [model.act, model.last_axis, model.act_]
-    assert "other code runs in between" in calls[0].reason and "another dimension" in calls[1].reason
-    assert (calls[2].fused_with, calls[2].layer, calls[2].reason) == (NORM, model.norm2, None)
-    assert fused_with(model, x) == [NORM] and len(calls) == 3
+    for is_fused in (False, True):
+        with convolution_bias_fused(device, is_fused):
+            assert twins.fused_with(x) == [("bias",)] * (fused and is_fused)

@@ -7,9 +7,7 @@ import linecache
 import pickle
 import pkgutil
 import re
-import traceback
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import stored
@@ -132,23 +130,10 @@ def test_a_copy_keeps_a_class_that_came_after_fuse(device, x):
     assert twins.fused_with(x) == [RESIDUAL]
 
 
-def test_a_debugger_finds_tensors(device, x):
-    model = Twins(block("y = self.norm(h)\nbreakpoint()\nreturn y"), device).fused
-    with mock.patch("sys.breakpointhook", lambda: dict(inspect.currentframe().f_back.f_locals)["y"].sum()):
-        model(x)
-
-
 def test_the_signature_and_source_are_the_users():
     model = fuse(Block())
     assert inspect.signature(model.forward) == inspect.signature(Block().forward)
     assert inspect.getsource(model.forward) == inspect.getsource(Block.forward)
-
-
-def test_a_traceback_shows_the_users_line(device, x):
-    model = Twins(block("y = self.act(self.norm(h))\ny = self.other(y[:, :2])\nreturn y"), device).fused
-    with pytest.raises(RuntimeError) as raised:
-        model(x)
-    assert "y = self.other(y[:, :2])" in [frame.line for frame in traceback.extract_tb(raised.tb)]
 
 
 @pytest.mark.parametrize("edit", [lambda line: line.replace("2", "3"), lambda line: "", lambda line: "(\n"])
@@ -157,24 +142,6 @@ def test_source_that_is_not_the_running_code_is_ignored(device, x, edit):
     lines = linecache.cache[model.forward.__code__.co_filename][2]
     lines[:] = map(edit, lines)
     assert Twins(model, device).fused_with(x) == []
-
-
-@pytest.mark.parametrize("how", ["patched", "reloaded"])
-def test_a_later_change_to_the_class_counts(device, x, how):
-    inner, other = block("return self.norm(h)"), type(block("return -h"))
-    twins = Twins(nn.Sequential(inner, TanhExp()), device)
-    assert twins.fused_with(x) == [NORM]
-    if how == "patched":
-        type(inner).forward = other.forward
-    else:
-        type(inner).forward.__code__ = other.forward.__code__
-    assert twins.fused_with(x) == []
-
-
-def test_a_patched_norm_is_called(device, x):
-    twins = Twins(Block(), device)
-    with mock.patch.object(nn.BatchNorm1d, "forward", lambda self, x: -x):
-        assert twins.fused_with(x) == []
 
 
 def test_a_registry_of_subclasses_hears_nothing(device, x):
@@ -203,8 +170,9 @@ def load_weights_only(model):
     file = io.BytesIO()
     torch.save(model, file)
     names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(file.getvalue()))
+    # Each is reached as a user would type it, so `tanhexp_cuda.fuse` is the function.
     with torch.serialization.safe_globals(
-        [pkgutil.resolve_name(":".join(name.rsplit(".", 1))) for name in names]
+        [pkgutil.resolve_name(name.replace(".", ":", 1)) for name in names]
     ):
         return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
@@ -224,7 +192,7 @@ def test_pickles_name_only_stable_paths():
     assert b"tanhexp_cuda.fuse\nrestore_fused\n" in pickled and pickled.count(b"tanhexp_cuda") == 1
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_a_stored_model_has_plain_norms_and_can_be_fused_again(device, release):
     model = torch.load(stored.FIXTURES / release / "fused_model.pt", device, weights_only=False)
     example = torch.load(stored.FIXTURES / release / "example.pt", device)

@@ -1,6 +1,7 @@
 """`fuse` on the models of real libraries, and in training."""
 
 import copy
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -22,6 +23,7 @@ def narrow_resnet50():
 
 
 # The norms that stay unfused have no activation: shortcuts, and the ends of inverted residuals.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "activation", "fused", "unfused"),
     [
@@ -121,6 +123,7 @@ def test_memory_held_beside_the_models_own_activation(device, build, share):
     assert bytes_saved(twins.fused, x) <= share * bytes_saved(original, x)
 
 
+@pytest.mark.slow
 def test_compiled_memory_is_that_of_relu(device):
     original = residual_stages(nn.BatchNorm2d).to(device)
     fused, x = fuse(replace_activations(copy.deepcopy(original))), torch.randn(8, 8, 16, 16, device=device)
@@ -128,6 +131,56 @@ def test_compiled_memory_is_that_of_relu(device):
         model.compile(fullgraph=True)
         model(x)
     assert bytes_saved(fused, x) <= 1.1 * bytes_saved(original, x)
+
+
+def mnasnet():
+    """Its `forward` calls `x.mean([2, 3])`."""
+    model = models.MNASNet(0.1, num_classes=3)
+    model.layers = nn.Sequential(*model.layers[:9], nn.Conv2d(8, 1280, 1), *model.layers[-2:])
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.not_emulated
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (mnasnet, (2, 3, 32, 32)),
+        (lambda: models.ResNet(BasicBlock, [1] * 4), (2, 3, 33, 33)),
+        (lambda: models.DenseNet(4, (1, 1), 8), (2, 3, 32, 32)),
+        (lambda: timm.create_model("test_efficientnet"), (2, 3, 33, 33)),
+        (diffusion_block, (2, 8, 4, 4)),
+        (llama_mlp_with_lora, (2, 3, 16)),
+    ],
+    ids=["mnasnet", "resnet", "densenet", "timm efficientnet", "diffusers", "LoRA"],
+)
+@pytest.mark.filterwarnings("ignore:replace_activations")
+def test_compiles_to_as_many_graphs_as_unfused(device, build, shape):
+    def graphs_and_output(model):
+        graphs = []
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        y = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+        return len(graphs), y
+
+    twins, x = Twins(replace_activations(build()), device), torch.randn(shape, device=device).double()
+    (graphs, y), (unfused_graphs, expected) = map(graphs_and_output, (twins.fused, twins.plain))
+    assert graphs == unfused_graphs > 0
+    assert_close(y, expected)
+
+
+def test_in_place_activations_cost_a_fused_resnet_nothing(device, path):
+    def ops_and_bytes(inplace):
+        model = fuse(replace_activations(residual_stages(nn.BatchNorm2d).to(device)))
+        for module in model.modules():
+            if isinstance(module, TanhExp):
+                module.inplace = inplace
+        with torch.autograd.profiler.profile() as profile:
+            step(model, x)
+        return Counter(event.name for event in profile.function_events), bytes_saved(model, x)
+
+    x = torch.randn(2, 8, 4, 4, device=device)
+    assert ops_and_bytes(True) == ops_and_bytes(False)
 
 
 class Autoencoder(nn.Module):

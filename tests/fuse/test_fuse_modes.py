@@ -11,9 +11,9 @@ from forwards import FUSABLE, NORM, RESIDUAL, Block, block
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torchvision.models.resnet import BasicBlock
-from twins import Twins, fused_op_calls, fused_with, step
+from twins import Twins, convolution_bias_fused, fused_op_calls, fused_with, step
 
 from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, TanhExp, fuse, replace_activations, unfuse
 
@@ -73,6 +73,15 @@ def test_compiles_whole_to_the_fused_op(device, x, activation, dynamic, compiled
         assert fused_op_calls(twins.fused, x) == 4
 
 
+def test_selective_checkpointing_may_keep_a_convolutions_output(device, x):
+    keep = partial(create_selective_checkpoint_contexts, [torch.ops.aten.convolution.default])
+    inner = block("return self.act(self.norm(h)) + self.act_(self.other(x))", track_running_stats=False)
+    twins = Twins(Wrapped(inner, partial(checkpoint, use_reentrant=False, context_fn=keep)), device)
+    twins.plain.model.act_.inplace = False  # Overwriting a kept output is refused.
+    with convolution_bias_fused(device):
+        twins.check(x)
+
+
 def test_compiles_a_checkpoint(device, x, compiled_as_large):
     twins = Twins(Wrapped(Block(track_running_stats=False), CALLS["checkpoint"]), device)
     twins.fused.compile(backend="aot_eager", fullgraph=True)
@@ -80,11 +89,30 @@ def test_compiles_a_checkpoint(device, x, compiled_as_large):
     assert fused_op_calls(twins.fused, x) >= 1
 
 
+@pytest.mark.slow
 def test_compiles_every_fusable_body(device, x, compiled_as_large):
-    for body in FUSABLE:
+    for number, body in enumerate(FUSABLE):
         twins = Twins(block(body), device)
         twins.fused.compile(backend="eager", fullgraph=True)
-        twins.check(x)
+        with convolution_bias_fused(device, number % 2 == 0):
+            twins.check(x)
+
+
+def test_the_methods_of_tensors_and_of_other_objects_compile_and_export(device, x):
+    body = """
+y = self.act(self.norm(h))
+kept, mean, options = [], y.mean, {"dims": (1, 2)}
+kept.append(y.mean((1, 2)))
+kept.extend([y.to(x.dtype), y.view(x.shape), mean(options.get("dims")), y.split(len(kept))[0]])
+function = torch.sin
+return kept, function(y), self.norm.weight.type_as(y)
+"""
+    twins = Twins(block(body).eval(), device)
+    for model in (
+        torch.compile(twins.fused, backend="eager", fullgraph=True),
+        torch.export.export(twins.fused, (x,), strict=True).module(),
+    ):
+        assert_close(model(x), twins.plain(x))
 
 
 def test_compiled_code_notices_a_patched_norm(device, x):
@@ -102,7 +130,9 @@ def test_a_compiled_block_may_overwrite_its_residual(device, x, compiled_as_larg
     twins.check(x)
 
 
-def test_graph_breaks_cost_no_more_compilations_than_unfused(device, x):
+@pytest.mark.slow
+@pytest.mark.parametrize("fuses_bias", [False, True])
+def test_graph_breaks_cost_no_more_compilations_than_unfused(device, x, fuses_bias):
     def graphs(model):
         compiled = []
         torch.compiler.reset()
@@ -111,7 +141,10 @@ def test_graph_breaks_cost_no_more_compilations_than_unfused(device, x):
 
     body = "y = self.act(self.norm(h))\ntorch._dynamo.graph_break()\nreturn self.other(y)"
     twins = Twins(nn.Sequential(*(block(body) for _ in range(10)), TanhExp()), device)
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+    with (
+        torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
+        convolution_bias_fused(device, fuses_bias),
+    ):
         (results, convolutions), (expected, _) = graphs(twins.fused), graphs(twins.plain)
     assert_close(results, expected)
     assert convolutions == 20

@@ -3,45 +3,61 @@
 import os
 import re
 
+import pytest
 import torch
 from forwards import defined
 from random_forwards import Writer
 from torch.testing import assert_close
-from twins import Twins, step
+from twins import Twins, convolution_bias_fused, step
 
 from tanhexp_cuda._layers.observing import observed
-from tanhexp_cuda.fuse import chain
 
-SEEDS = int(os.environ.get("FUSE_SEEDS", 100))
-
-
-def outcome(model, x, mode):
-    with mode():
-        return step(model, x)
+SEEDS = int(os.environ.get("FUSE_SEEDS", 150))
+MODES = (torch.inference_mode, torch.no_grad, torch.enable_grad, torch.enable_grad)
 
 
-def test_random_forwards(device, monkeypatch):
-    compared, fusions = 0, set()
-    for seed in range(SEEDS):
-        monkeypatch.setattr(chain, "_SEPARATE_BIAS_DEVICES", {device} if seed % 2 else set())
-        torch.manual_seed(seed)
-        source, x = Writer(seed).source(), torch.randn(3, 4, 4, device=device, dtype=torch.float64)
-        twins = Twins(defined(source)["Block"](), device)
-        for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad, torch.enable_grad):
-            twins.train(seed % 4 != 0)
+def compared_backward_passes(seed, device, modes, longest=4, prepare=lambda model: model):
+    """Compares the twins in each mode, and counts the passes in which the input got a gradient."""
+    torch.manual_seed(seed)
+    source, x = Writer(seed, longest).source(), torch.randn(3, 4, 4, device=device, dtype=torch.float64)
+    twins, count = Twins(defined(source)["Block"](), device), 0
+    fused = prepare(twins.fused)
+    for mode in modes:
+        twins.train(seed % 4 != 0)
+        with mode(), convolution_bias_fused(device, seed % 2 == 1):
             try:
-                expected = outcome(twins.plain, x, mode)
+                expected = step(twins.plain, x)
             except RuntimeError as error:  # The code overwrites what its own backward needs.
                 assert re.search("in-?place|single memory location", str(error)), source
                 break
             try:
-                with observed() as calls:
-                    assert_close(
-                        outcome(twins.fused, x, mode), expected, rtol=1e-6, atol=1e-6, equal_nan=True
-                    )
+                assert_close(step(fused, x), expected, rtol=1e-6, atol=1e-6, equal_nan=True)
             except Exception as error:
                 raise AssertionError(f"seed {seed}, {mode.__name__}:\n{source}") from error
-            compared += mode is torch.enable_grad
-            fusions.update(call.fused_with for call in calls)
-    assert compared > SEEDS / 4
-    assert fusions == {(), ("norm",), ("norm", "residual"), ("gate",), ("bias",)}
+        count += expected["gradients"][0] is not None
+    return count
+
+
+@pytest.mark.slow
+def test_random_forwards(device):
+    with observed() as calls:
+        passes = sum(compared_backward_passes(seed, device, MODES, 2 + seed % 3) for seed in range(SEEDS))
+    assert passes >= 100
+    assert {call.fused_with for call in calls} == {(), ("norm",), ("norm", "residual"), ("gate",), ("bias",)}
+
+
+@pytest.mark.slow
+def test_random_forwards_compiled(device, compiled_as_large):
+    fused_ops = []
+
+    def backend(graph, _):
+        fused_ops.extend(node for node in graph.graph.nodes if "tanhexp_cuda" in str(node.target))
+        return graph
+
+    def compiled(model):
+        torch.compiler.reset()
+        return torch.compile(model, backend=backend)
+
+    seeds = range(SEEDS // 10)
+    passes = sum(compared_backward_passes(seed, device, [torch.enable_grad], 1, compiled) for seed in seeds)
+    assert passes >= len(seeds) // 3 and fused_ops

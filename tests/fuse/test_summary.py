@@ -128,6 +128,14 @@ def test_a_transformer_layers_function_is_listed_once():
     assert not summary(replace_activations(layer), torch.ones(1, 2, 4)).left
 
 
+def test_an_activation_in_a_plain_list_is_listed():
+    model = Mixed()
+    model.layers = [model.bn1, model.relu]
+    with pytest.warns(UserWarning, match="layers"):
+        replace_activations(model)
+    assert [(row.name, row.kind) for row in summary(model).left] == [("layers", "ReLU"), ("tanh", "Tanh")]
+
+
 def test_the_plot_has_each_channels_curve_and_the_initial_one(model):
     figure = summary(model).plot()
     assert [axes.get_title() for axes in figure.axes] == ["first", "alone"]

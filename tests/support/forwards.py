@@ -25,6 +25,11 @@ class Parts(nn.Module):
         self.layers = nn.ModuleList([nn.BatchNorm1d(4), nn.Identity(), TanhExp(True)])
         self.idle, self.drop, self.relu_ = nn.Dropout(0.0), nn.Dropout(0.5), nn.ReLU(inplace=True)
         self.flag, self.nothing, self.tanhexp = True, None, TanhExp()
+        self.order = ("norm", "act")
+
+    @property
+    def named_norm(self):
+        return self.norm
 
     @property
     def drift(self):
@@ -57,12 +62,25 @@ class Subclass(torch.Tensor):
     pass
 
 
+class Negating(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        y = super().__torch_function__(func, types, args, kwargs)
+        return -y if func is F.batch_norm else y
+
+
 def defined(source):
     """The names that `source` defines. Its text can be found as that of a notebook's cell can."""
     file = f"<forward {next(_file_numbers)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     names = {"torch": torch, "nn": nn, "F": F, "checkpoint": checkpoint, "tanhexp": tanhexp}
-    names |= {"Parts": Parts, "Squared": Squared, "Subclass": Subclass, "__name__": __name__}
+    names |= {
+        "Parts": Parts,
+        "Squared": Squared,
+        "Subclass": Subclass,
+        "Negating": Negating,
+        "__name__": __name__,
+    }
     exec(compile(source, file, "exec"), names)
     return names
 
@@ -74,6 +92,19 @@ def block(body, **options):
 
 
 NORM, RESIDUAL, GATE = ("norm",), ("norm", "residual"), ("gate",)
+
+# As in mmcv's ConvModule.
+COUNTING_LOOP = """
+index = 0
+while index < len(self.order):
+    step = self.order[index]
+    if step == "norm" and index + 1 < len(self.order) and self.order[index + 1] == "act":
+        h = self.named_norm(h)
+    elif step == "act" and self.flag:
+        h = self.act_(h)
+    index += 1
+return h
+"""
 
 # Each body, and what its activations are fused with.
 FUSABLE = {
@@ -104,7 +135,13 @@ FUSABLE = {
     "y = self.norm(h)\nreturn tanhexp(y, 0.5, a=0.1)": [NORM],
     "r = x * 1\nr += self.act(self.norm(h) + r)\nreturn r": [RESIDUAL],
     "r = x * 1\nself.other(r)\nalias = r\ny = self.act(self.norm(h) + r)\nalias *= 2\nreturn y": [RESIDUAL],
+    COUNTING_LOOP: [NORM],
+    "y = self.norm(h)\nlayer = self.layers[1 + 1]\nreturn layer(y)": [NORM],
+    "y = self.act(self.norm(h))\nreturn y.mean((1, 2)), y.to(x.dtype), y.sin().view(x.shape)": [NORM],
+    "y = self.act(self.norm(h))\nmean = y.mean\nreturn mean((1, 2)), self.norm.weight.to(y)": [NORM],
     "return self.fixed(h) * self.other(x)": [GATE],
+    "return self.fixed(self.other(h)) * x": [GATE],
+    "h = h.sin()\nup = self.other(x)\nreturn self.fixed(h) * up": [GATE],
     "return self.fixed(h) * self.drop(x).sin()": [GATE],
     "return x * self.last_axis(h)": [GATE],
     "gate, up = h.chunk(2, -1)\nreturn up * self.fixed(gate)": [GATE],
@@ -141,6 +178,9 @@ AWKWARD = [
     "y = self.norm(h)\nmean = self.norm.running_mean.clone()\nreturn self.act(y) + mean",
     "y = self.norm(h)\ndrift = self.drift\nreturn self.act(y) + drift",
     "y = self.norm(h)\nif self.norm.num_batches_tracked == 1:\n return y\nreturn self.act(y)",
+    "mean = self.norm.running_mean\ny = self.norm(h)\nshifted = mean + 1\nreturn self.act(y), shifted",
+    "count = self.norm.num_batches_tracked\ny = self.norm(h)\nfirst = count == 1\nreturn self.act(y), first",
+    "total = h.clone()\nalias = total\ntotal += self.other(x)\nself.act_(total)\nreturn alias",
     "y = self.norm(h)\nh.data.mul_(2)\nreturn self.act(y).detach() * x",
     "y = self.norm(h)\nself.relu_(h)\nreturn self.act(y).detach() * x",
     "y = self.norm(h)\nself.act_(h)\nreturn self.act(y).detach() * x",

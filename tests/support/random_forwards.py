@@ -8,6 +8,17 @@ NORMS = ["self.norm", "self.norm2", "self.shortcut", "self.layers[0]", "self.gro
 ACTIVATIONS = ["self.act", "self.act_", "self.fixed", "self.last_axis", "self.layers[2]", "tanhexp"]
 OTHERS = ["self.conv", "self.other", "self.idle", "self.drop", "self.relu_", "self.layers[1]", "self.helper"]
 TESTS = ["self.flag", "not self.flag", "self.nothing is None", "self.training", "a is b", "c.sum() > 0"]
+# Calls with one argument, which the source does not tell from a layer's.
+METHODS = [
+    *(
+        "{}.to({}.dtype)",
+        "{}.reshape({}.shape)",
+        "{}.type_as({})",
+        "{}.add({})",
+        "{}.contiguous().view({}.shape)",
+    ),
+    *("{}.mean((0, 2))[:, None].expand_as({})", "{}.permute((0, 2, 1))", "{}.clone().sub_({})"),
+]
 HOOKS = [
     "register_forward_hook(lambda m, args, y: kept.append(y))",
     "register_forward_hook(lambda m, args, y: y * 0.5)",
@@ -49,13 +60,17 @@ Block = make(0.5)
 
 
 class Writer:
-    def __init__(self, seed):
+    def __init__(self, seed, longest=4):
+        """`longest` bounds the number of statements at the top of a method."""
+        self.longest = longest
         self.random = random.Random(seed)
         self.pick = self.random.choice
 
     def source(self):
         def body(depth, returned):
-            return textwrap.indent(f"{self.statements(2, depth)}\nreturn {returned}", " " * 4 * depth)
+            return textwrap.indent(
+                f"{self.statements(2, min(depth, self.longest - 1))}\nreturn {returned}", " " * 4 * depth
+            )
 
         return TEMPLATE.format(
             decorators=[self.pick(["", "", "@passed_on"]) for _ in range(3)],
@@ -77,6 +92,7 @@ class Writer:
                 *(f"({act}({e}) * {f}).tanh()", f"({e} * {act}({f})).tanh()"),
                 f"({e} if {self.pick(TESTS)} else {f})",
                 self.pick([f"{e}.mT", f"{e}[:]", f"torch.sin({e})", f"[{e} for _ in range(2)][1]"]),
+                self.pick(METHODS).format(e, self.pick(VARIABLES)),
                 self.pick([f"sum({e} for _ in [{f}])", f"(lambda: {e})()"]),
             ]
         )

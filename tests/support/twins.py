@@ -8,17 +8,21 @@ from torch.testing import assert_close
 
 from tanhexp_cuda import fuse
 from tanhexp_cuda._layers.observing import observed
+from tanhexp_cuda._native import traits
 from tanhexp_cuda._torch_compat import tree_leaves
 
 
 def unfused_norms(function, *args):
     """How often `function` calls PyTorch's own BatchNorm or GroupNorm."""
-    with (
-        mock.patch("torch.batch_norm", wraps=torch.batch_norm) as batch_norm,
-        mock.patch("torch.group_norm", wraps=torch.group_norm) as group_norm,
-    ):
+    with torch.autograd.profiler.profile() as profile:
         function(*args)
-    return batch_norm.call_count + group_norm.call_count
+    return sum(event.name in ("aten::batch_norm", "aten::group_norm") for event in profile.function_events)
+
+
+def convolution_bias_fused(device, is_fused=True):
+    """A context in which a convolution's bias is fused, as on CUDA, or is not."""
+    changed = traits.BY_DEVICE_TYPE[device]._replace(fuses_convolution_bias=is_fused)
+    return mock.patch.dict(traits.BY_DEVICE_TYPE, {device: changed})
 
 
 def fused_with(function, *args):

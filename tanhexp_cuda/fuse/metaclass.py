@@ -1,0 +1,55 @@
+"""Makes the class of a fused module behave as the class that `fuse` made it from."""
+
+import inspect
+import sys
+from abc import ABCMeta
+from collections.abc import Callable
+from typing import Any
+
+
+class FusedType(ABCMeta):
+    """What is written to a fused class reaches the original, as in `type(block).gain = 3`."""
+
+    _unfused_class: type
+    _fused_class: type | None  # A later subclass, such as FSDP2's, inherits this and is not it.
+    _call_in_chain: Callable[..., Any]
+    _overwritten: dict[str, Any]
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if (original := unfused_class(cls)) is cls:
+            return super().__setattr__(name, value)
+        cls._overwritten.setdefault(name, vars(original).get(name))
+        setattr(original, name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        if (original := unfused_class(cls)) is cls:
+            super().__delattr__(name)
+        elif cls._overwritten.get(name) is None:
+            delattr(original, name)
+        else:  # `mock.patch` takes the attribute for an inherited one, and deletes its patch to undo it.
+            setattr(original, name, cls._overwritten[name])
+
+
+def unfused_class(kind: Any) -> Any:
+    """The class that `fuse` made `kind` from, or else `kind`."""
+    return kind._unfused_class if isinstance(kind, FusedType) and kind._fused_class is kind else kind
+
+
+def metaclass_for(snapshots: dict[Any, Callable[[], Any]]) -> type:
+    """Has `type(block).forward` give the method as it is now, so that a later patch can wrap it.
+
+    An instance finds a method that follows patches. `snapshots` maps each of those to what the class gives.
+    """
+
+    def on_the_class(name: str) -> property:
+        def get(cls: type) -> Any:
+            found = inspect.getattr_static(cls, name)
+            # torch.compile reads the class, and guards on the method that the instance finds.
+            reader = sys._getframe(1).f_globals.get("__name__", "")
+            if inspect.isfunction(found) and found in snapshots and not reader.startswith("torch."):
+                return snapshots[found]()
+            return found.__get__(None, cls) if hasattr(found, "__get__") else found
+
+        return property(get)
+
+    return type("FusedType", (FusedType,), {m.__name__: on_the_class(m.__name__) for m in snapshots})
