@@ -6,7 +6,7 @@ read, and the feature that needs it raises an error that names it.
 
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from types import CodeType
@@ -101,6 +101,44 @@ def add_to_compile_cache_keys(name: str, value: str) -> None:
 
     if config.unsafe_marked_cacheable_functions.get(name) != value:
         config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, name: value}
+
+
+def lower_in_one_layout(op: Any, positions: Sequence[int]) -> None:
+    """Has Inductor pass these arguments of `op` in one dimension order: whichever suits the first.
+
+    No layout tag can say this. One that fixes the layout adds copies, and with `flexible_layout` alone a
+    pooling's gradient is computed in another order than x. This does nothing until Inductor is imported.
+    """
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or op in lowering.lowerings:
+        return
+    from torch._inductor import ir
+    from torch._inductor.virtualized import V
+    from torch._prims_common import is_contiguous_or_false
+
+    def order_of(strides: Sequence[Any]) -> Sequence[int]:
+        return ir.get_stride_order(strides, V.graph.sizevars.shape_env)
+
+    def preferred_order() -> Sequence[int] | None:
+        """For a first argument that is not laid out yet. With None, Inductor follows what it is made from."""
+        node = V.graph.current_node
+        eager = node.args[positions[0]].meta["val"]
+        if eager.dim() == 4 and node in V.graph.nodes_prefer_channels_last:
+            return ir.NHWC_STRIDE_ORDER
+        return None if is_contiguous_or_false(eager) else order_of(eager.stride())
+
+    def lower(*given: Any) -> Any:
+        arguments = list(given)
+        first = arguments[positions[0]] = ir.ExternKernel.realize_input(given[positions[0]])
+        if isinstance(first.get_layout(), ir.FlexibleLayout):
+            ir.as_storage_and_layout(first, freeze=True, stride_order=preferred_order())
+        for position in positions[1:]:
+            if given[position] is not None:
+                order = order_of(first.get_stride())
+                arguments[position] = ir.ExternKernel.require_stride_order(given[position], order)
+        return lowering.fallback_handler(op)(*arguments)
+
+    lowering.lowerings[op] = lower
 
 
 def without_donated_buffers() -> AbstractContextManager[object]:
