@@ -24,6 +24,13 @@ class Caller(NamedTuple):
 
     function: str
     invocation: int  # equal for calls that one run of that function made
+    place: int = 0  # The call is on this one of the function's lines of code,
+    places: int = 0  # of so many. Blank lines and comments do not count.
+
+
+def place_of(frame: FrameType) -> tuple[int, int]:
+    lines = {line for *_, line in frame.f_code.co_lines() if line and line > frame.f_code.co_firstlineno}
+    return sum(line <= frame.f_lineno for line in lines), len(lines)
 
 
 def calling_frames(frame: FrameType | None) -> list[FrameType]:
@@ -38,7 +45,7 @@ def calling_frames(frame: FrameType | None) -> list[FrameType]:
 
 def _callers_from(stored: Sequence[Sequence[Any]]) -> list[list[Caller]]:
     """0.3.0 stored "file.py:function+line" where there is now the function's name."""
-    return [[Caller(at.rpartition(":")[2].partition("+")[0], run) for at, run in entry] for entry in stored]
+    return [[Caller(at.split(":")[-1].partition("+")[0], *rest) for at, *rest in entry] for entry in stored]
 
 
 class _Progress:
@@ -55,14 +62,18 @@ class _Progress:
     def _write(self, calls: int, in_block: bool) -> None:
         self.calls, self.in_block = calls, in_block
 
-    def next_entry(self, frame: FrameType, entries: list[int]) -> int:
+    def next_entry(self, frame: FrameType, callers: dict[int, Caller]) -> int:
         """Holding `frame` tells its run from the next. The last call lets go of it, and of its tensors."""
+        entries, (place, places) = list(callers), place_of(frame)
         earlier, calls = self.unfinished.pop(entries[0], (frame, 0))
         if earlier is not frame:
             # An exception may end a run at any call, but a run that returned must have made them all.
             if dis.opname[earlier.f_code.co_code[earlier.f_lasti]].startswith("RETURN"):
                 raise _miscounted(f"the previous run of {frame.f_code.co_name}", calls, len(entries))
             calls = 0
+        # In a function whose code has been edited, only the order of the calls is known.
+        if places == callers[entries[calls]].places and place != callers[entries[calls]].place:
+            raise _unmatched(f"from another line of {frame.f_code.co_name} than for example_inputs")
         if calls + 1 < len(entries):
             self.unfinished[entries[0]] = frame, calls + 1
         return entries[calls]
@@ -130,7 +141,7 @@ class PerCall(nn.ModuleList):
         progress.move_to(calls + 1 if in_block else (calls + 1) % len(self), in_block)
         return self[calls % len(self)]
 
-    def _match_caller(self, frames: list[FrameType]) -> tuple[FrameType, list[int]]:
+    def _match_caller(self, frames: list[FrameType]) -> tuple[FrameType, dict[int, Caller]]:
         """The innermost frame whose function ran just once on this path for the example, and its entries."""
         # Pickles from before 0.3.0 have no callers. In backward, their `forward` may be a part of the block.
         callers = self.callers or [[] if is_in_backward() else [Caller("forward", 0)]] * len(self)
@@ -141,8 +152,8 @@ class PerCall(nn.ModuleList):
         for depth, frame in enumerate(frames):
             at_depth = {entry: callers[entry][depth] for entry in entries if depth < len(callers[entry])}
             entries = [entry for entry, caller in at_depth.items() if caller.function == frame.f_code.co_name]
-            if len({at_depth[entry] for entry in entries}) == 1 and not self._is_outside_block(frame):
-                return frame, entries
+            if len({at_depth[e].invocation for e in entries}) == 1 and not self._is_outside_block(frame):
+                return frame, {entry: at_depth[entry] for entry in entries}
         raise _unmatched()
 
     def _is_outside_block(self, frame: FrameType) -> bool:
@@ -173,9 +184,9 @@ def _miscounted(caller: str, calls: int, expected: int) -> RuntimeError:
     )
 
 
-def _unmatched() -> RuntimeError:
+def _unmatched(how: str = "apart from its block") -> RuntimeError:
     return RuntimeError(
-        "an activation with a module for each call was called apart from its block, and cannot tell which "
+        f"an activation with a module for each call was called {how}, and cannot tell which "
         "call this is; call, compile or checkpoint the whole block, as in checkpoint(block, x), or give each "
         "call an attribute of its own"
     )

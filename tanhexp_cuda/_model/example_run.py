@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..modules import TanhExpBase
-from ..per_call import Caller, calling_frames
+from ..per_call import Caller, calling_frames, place_of
 from .channels import Channels, ChannelTracker
 from .sites import Site, class_of_function, is_target
 from .undoing import ExampleInputs, call_on_copies, effects_undone
@@ -85,7 +85,8 @@ class _Recorder(TorchFunctionMode):
 
     def call_site(self, site: Site, x: Tensor) -> Tensor:
         frames = calling_frames(inspect.currentframe())
-        callers = [Caller(f.f_code.co_name, self.frames.setdefault(f, len(self.frames))) for f in frames]
+        runs = [self.frames.setdefault(frame, len(self.frames)) for frame in frames]
+        callers = [Caller(f.f_code.co_name, run, *place_of(f)) for f, run in zip(frames, runs, strict=True)]
         line, within, channels = (
             (frames[0].f_code, frames[0].f_lineno),
             tuple(self.within),

@@ -351,3 +351,29 @@ def test_captured_graphs(block, x, capture):
     other = torch.randn_like(x)
     assert_close(captured(other), block.expected(other))
     assert_close(block(other), block.expected(other))
+
+
+class Skipping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm, self.relu = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()
+
+    def decode(self, x, skip=False):
+        x = self.linear(x)
+        if not skip:
+            x = self.relu(x)
+        x = self.norm(x)
+        x = self.relu(x)
+        return self.relu(self.linear(x))
+
+    def forward(self, x):
+        return self.decode(x)
+
+
+@pytest.mark.parametrize("prepare", [copy.deepcopy, fuse])
+def test_a_direct_call_that_skips_an_activation_raises_in_that_run(prepare, x):
+    model = replace_activations(Skipping().to(x.device), LazyLearnableTanhExp, example_inputs=x)
+    model = prepare(scatter_coefficients(model))
+    with pytest.raises(RuntimeError, match="from another line of decode"):
+        model.decode(x, skip=True)
+    assert_close(model.decode(x), model(x))
