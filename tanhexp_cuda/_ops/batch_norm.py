@@ -12,9 +12,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._channels import arithmetic_type, cast, is_distributed, sum_except, values_per_channel
-from .._torch_compat import is_exporting
+from .._torch_compat import are_func_transforms_active, is_exporting
 from ..reference import Formula, Gradients
 from . import checks, registration, routing, synchronised
 from .description import Arguments, Kind
@@ -59,13 +60,16 @@ class BatchNorm(Norm):
             raise ValueError(
                 f"Expected more than 1 value per channel when training, got input size {x.shape}"
             )
-        if formula is None and not is_distributed(x):
+        # A compiled backward may find the moments again, and would then need the old running statistics.
+        if formula is None and not is_distributed(x) and not is_compiling():
             mean, var = _ops.batch_moments(
                 routing.in_one_dtype(self, given)["x"].detach(), *running, momentum
             )
         else:
             if formula is None:
-                mean, var = _ops.batch_moments(x.detach(), None, None, 0.0)
+                mean, var = _ops.batch_moments(
+                    routing.in_one_dtype(self, given)["x"].detach(), None, None, 0.0
+                )
             else:
                 mean, var = self.moments(given if formula.differentiable else {"x": x.detach()})
             _update_statistics(running, x, mean.detach(), var.detach(), momentum)
@@ -134,6 +138,7 @@ class BatchNorm(Norm):
             "Tensor mean, Tensor var, Tensor dz_mean, Tensor dz_normalised_mean, "
             "float alpha_value, float a_value, float eps, bool is_dz) -> Tensor",
             lambda x, *_: torch.empty_like(x),
+            full_size=[0, 5],
         )
 
 
@@ -156,8 +161,12 @@ def _update_statistics(
     count = values_per_channel(x)
     if is_distributed(x):
         return _move_toward(running, mean, var, torch.full_like(mean, count), momentum)
-    # F.batch_norm does the writing, each time from two rows that have the wanted moment exactly.
-    # Any other op would bump the version counters, and an earlier native call's backward would refuse.
+    # The version counters must stay as they are, or an earlier native call's backward would refuse to run.
+    if is_dynamo_compiling() and not is_exporting() and not are_func_transforms_active():
+        aliases = running_mean.data, running_var.data
+        return _move_toward(aliases, mean, var, torch.full_like(mean, count), momentum)
+    # Other tracers cannot follow `.data`. F.batch_norm does the writing instead, each time from
+    # two rows that have the wanted moment exactly.
     spread = (var.clamp(min=0) * (count / (2 * count - 2))).sqrt()
     new_mean, new_var = cast(running_mean, mean.dtype), cast(running_var, mean.dtype)
     F.batch_norm(torch.stack((mean, mean)), new_mean, new_var.clone(), training=True, momentum=momentum)

@@ -112,4 +112,6 @@ class Norm(Op):
 
     @staticmethod
     def _broadcast(values: Tensor, x: Tensor) -> Tensor:
-        return along(values, x, 1) if values.dim() == 1 else values[(..., *[None] * (x.dim() - 2))]
+        if values.dim() == 1:
+            return along(values, x, 1)
+        return values.reshape(*values.shape, *[1] * (x.dim() - 2))

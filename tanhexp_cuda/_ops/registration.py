@@ -1,18 +1,17 @@
 """Defines the dispatcher ops in Python, so that they exist with no compiler. C++ only implements them."""
 
-import hashlib
 import warnings
-from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._channels import cast
-from .._torch_compat import add_to_compile_cache_keys, without_subclass_overrides
+from .._torch_compat import without_subclass_overrides
 from ..reference import CAREFUL, Formula
+from . import compiler
 from .description import Elementwise, Kind, Op
 from .transforms import batching_rule, formula_for, tangent_of
 
@@ -21,10 +20,6 @@ library = torch.library.Library("tanhexp_cuda", "DEF")
 # jit.trace, and the vmap behind `is_grads_batched=True`, can hold only standard ops.
 _STANDARD_OPS_KEYS = ("Batched", "Tracer")
 _FUNC_TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
-
-# The kernels take any strides, and the fake kernels say which strides the results then have. Without the
-# second tag, Inductor would copy each input back to the layout that it had in eager mode.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 
 # jit.trace warns of every `if` on a size. Ours, like those that torch silences in its own code, are checks.
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"tanhexp_cuda\.")
@@ -38,10 +33,18 @@ def define(
     *,
     has_batching_rule: bool = False,
     mutates: bool = False,
+    full_size: Sequence[int] = (0,),
 ) -> None:
-    """An op that has a kernel. `composite` takes a formula, and then the op's arguments."""
-    library.define(name + signature, tags=_TAGS)
-    torch.library.register_fake(f"tanhexp_cuda::{name}", partial(_run_fake, fake), lib=library)
+    """An op that has a kernel.
+
+    Args:
+        composite: Takes a formula, and then the op's arguments.
+        full_size: The positions of x, and then of the other full-size tensors, in the op's arguments.
+    """
+    library.define(name + signature, tags=compiler.TAGS)
+    torch.library.register_fake(
+        f"tanhexp_cuda::{name}", compiler.announcing(name, fake, full_size), lib=library
+    )
     if composite is None:
         return
     on_best_formula = _define_composite(f"{name}_composite", signature, composite)
@@ -52,21 +55,6 @@ def define(
     if mutates:
         # torch's own handling of lazily negated views assumes that a mutating op returns what it mutated.
         library.impl(name, on_best_formula, "Negative")
-
-
-def _run_fake(fake: Callable[..., Any], *flat: Any) -> Any:
-    # torch.compile's caches on disk know an op by its name alone, not by its tags, strides or backward. The
-    # compiler runs the fake kernel before it looks a graph up, in the thread whose settings it then reads.
-    add_to_compile_cache_keys("tanhexp_cuda", _digest_of_definitions())
-    return fake(*flat)
-
-
-@cache
-def _digest_of_definitions() -> str:
-    """Changes with the version, which `__init__.py` holds, and with any Python source that defines an op."""
-    folder = Path(__file__).parent
-    paths = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _run_composite(composite: Callable[..., Any], formula: Formula, *flat: Any) -> Any:
@@ -116,10 +104,19 @@ def define_op(op: Op) -> None:
 
     arguments = f"Tensor {schema_arguments(op)}"
     elementwise = isinstance(op, Elementwise)
-    define(op.name, f"({arguments}) -> Tensor", fake_forward, forward, has_batching_rule=elementwise)
+    full_size = [position for position, kind in enumerate(op.tensors.values()) if kind is Kind.FULL_SIZE]
+    define(
+        op.name,
+        f"({arguments}) -> Tensor",
+        fake_forward,
+        forward,
+        has_batching_rule=elementwise,
+        full_size=full_size,
+    )
     backward_signature = f"(Tensor grad, {arguments}, bool[] wanted) -> Tensor[]"
     if op.has_backward_kernel:
-        define(f"{op.name}_backward", backward_signature, fake_backward, backward)
+        with_grad = [*(1 + position for position in full_size), 0]
+        define(f"{op.name}_backward", backward_signature, fake_backward, backward, full_size=with_grad)
     else:
         _define_composite(f"{op.name}_backward", backward_signature, backward)
     if isinstance(op, Elementwise):

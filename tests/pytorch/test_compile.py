@@ -25,6 +25,7 @@ from torch.utils.checkpoint import checkpoint
 from transforms import SHAPE, TRANSFORMS, differentiable_part
 
 import tanhexp_cuda
+from tanhexp_cuda._native.traits import traits_of
 from tanhexp_cuda._ops import routing
 
 
@@ -35,7 +36,9 @@ def _fresh_compiler(compiled_as_large):
 
 def keeps_kernel(form, device):
     """On a GPU, the simple forms are left to Inductor."""
-    return device == "cpu" or form.parameters == "per_channel" or form.op not in ("plain", "inplace", "glu")
+    if not traits_of(torch.device(device)).leaves_simple_forms_to_inductor:
+        return True
+    return form.parameters == "per_channel" or form.op not in ("plain", "inplace", "glu")
 
 
 def assert_trains_right(compiled, model, twin, inputs):
@@ -79,6 +82,7 @@ def test_only_tensors_known_to_be_small_are_left_to_the_compiler(form, device, m
         assert_on_kernels(names, *kept)
 
 
+@pytest.mark.slow
 def test_inductor(device):
     """Inductor also asserts that each op's result has the strides that its fake kernel promised."""
     model = Layers(SAMPLE, device)
@@ -90,6 +94,7 @@ def test_inductor(device):
     assert_on_kernels(names, *SAMPLE)
 
 
+@pytest.mark.slow
 def test_inductor_keeps_the_reference_safe(device, without_kernels):
     """Its simplifications must neither bring the NaN back nor hide an overflow from GradScaler."""
     model = Layers([Form("inplace", "learned"), Form("norm_residual", "per_channel")], device)
@@ -126,6 +131,7 @@ def test_in_place_overwrites_the_callers_tensor(form, training, device):
         assert_right(call, form, inputs)
 
 
+@pytest.mark.slow
 def test_inductor_keeps_what_is_overwritten_before_backward(device, path):
     """An input of the graph, through a view, and the statistics of a norm in eval mode."""
 
@@ -211,6 +217,38 @@ def test_checkpointing_inside_the_graph(device):
     inputs = batch(device)
     actual = with_gradients(function, inputs, model.parameters())
     assert_matches(actual, step(twin, widened(inputs))[:2])
+
+
+@pytest.mark.parametrize(
+    "backend", ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("means", ["checkpoint", "budget"])
+def test_a_recomputed_batch_norm_updates_its_statistics_once(means, backend, device):
+    model = Layers([Form("norm_residual", "per_channel"), Form("norm", "fixed")], device)
+    twin = model.exact_copy()
+    function = partial(checkpoint, model, use_reentrant=False) if means == "checkpoint" else model
+    compiled = torch.compile(lambda *xs: function(*xs).tanh(), backend=backend, fullgraph=True)
+    with torch._functorch.config.patch(activation_memory_budget=1.0 if means == "checkpoint" else 0.0):
+        for seed in range(2):
+            inputs = batch(device, seed=seed)
+            actual = with_gradients(compiled, inputs, model.parameters())
+            expected = with_gradients(lambda *xs: twin(*xs).tanh(), widened(inputs), twin.parameters())
+            assert_matches((actual, list(model.buffers())), (expected, list(twin.buffers())))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_norm_may_run_unfused_and_then_fused_before_one_backward(backend, device):
+    """The native call saves the running statistics, and refuses them if their version has changed."""
+
+    def twice(norm, x, fused):
+        return fused(norm(x) + x)
+
+    norm, twin = (torch.nn.BatchNorm1d(6, device=device) for _ in range(2))
+    ours = tanhexp_cuda.BatchNormTanhExp(norm, tanhexp_cuda.TanhExp())
+    compiled = torch.compile(partial(twice, norm, fused=ours), backend=backend, fullgraph=True)
+    inputs = [torch.randn(4, 6, 5, device=device, requires_grad=True)]
+    expected = with_gradients(partial(twice, twin, fused=lambda x: oracle.typed(twin(x), 1, 0)), inputs)
+    assert_matches((with_gradients(compiled, inputs), list(norm.buffers())), (expected, list(twin.buffers())))
 
 
 @pytest.mark.parametrize(

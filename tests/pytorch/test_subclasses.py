@@ -133,7 +133,9 @@ def test_higher_derivatives_with_metadata(name, form, device, path):
 def test_metadata_under_compile(form, device, compiled_as_large):
     torch.compiler.reset()
     x, *others = inputs = overflowing(form, device)
-    compiled = torch.compile(form, backend="aot_eager", fullgraph=True)
+    # On torch 2.11, AOTAutograd fails on such a subclass with native ops too.
+    backend = "aot_eager" if torch.__version__ >= "2.12" else "eager"
+    compiled = torch.compile(form, backend=backend, fullgraph=True)
     assert type(compiled(x.as_subclass(Empty), *others)) is Empty
     with kernels_run() as names:
         actual = with_gradients(

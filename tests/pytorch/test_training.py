@@ -8,6 +8,7 @@ from functools import partial
 import oracle
 import pytest
 import torch
+from comparison import without_the_error_of_s
 from forms import FORMS
 from harness import (
     Layers,
@@ -41,9 +42,8 @@ def test_autocast_keeps_the_dtype_and_accuracy_of_x(form, low, x_is_low, device,
     with torch.autocast(device, low):
         y, gradients = with_gradients(form, inputs)
     assert y.dtype == dtype
-    # On CUDA the float32 gradients of alpha and a carry the error of the approximate tanh.
-    precision = low if x_is_low and device == "cuda" else None
-    assert_matches((y, gradients), with_gradients(partial(exact, form), widened(inputs)), precision)
+    gradients = without_the_error_of_s(form, inputs, weights_for(y), gradients)
+    assert_matches((y, gradients), with_gradients(partial(exact, form), widened(inputs)))
 
 
 @every_form

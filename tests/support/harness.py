@@ -11,11 +11,11 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import tanhexp_cuda
+from tanhexp_cuda._bounds import BOUNDS
 
 # Every op once, and each kind of parameter several times: for the checks that cost seconds per form.
 SAMPLE = [FORMS[3 * row + (2 - row) % 3] for row in range(len(OPERANDS))]
-# float32 allows for sums of a few hundred terms, the halves for two roundings.
-TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+TOLERANCE = {dtype: bounds.small_call_error for dtype, bounds in BOUNDS.items()}
 
 
 def overflowing(form, device, dtype=torch.float32, shape=(4, 6, 5), seed=0):
