@@ -91,14 +91,20 @@ class Clamped(Formula):
         z, alpha, a = _broadcast(term)
         # The cap is where tanh has saturated, which keeps derivatives of every order finite.
         lowest_a = -math.exp(_EXPONENT_BOUNDS[z.dtype][1]) / 2  # Below this, exp(cap) would overflow.
+        cap: Coefficient
         if isinstance(a, Tensor):
-            exponent = _scaled(z, alpha).clamp(max=(_SATURATION - 2 * a.detach().clamp(lowest_a, 0.0)).log())
+            cap = (_SATURATION - 2 * a.detach().clamp(lowest_a, 0.0)).log()
         else:
-            exponent = _scaled(z, alpha).clamp(max=math.log(_SATURATION - 2 * max(min(a, 0), lowest_a)))
-        t = _shifted(exponent.exp(), a).tanh()
-        y = z * t
-        if torch.is_grad_enabled() and not is_exporting() and not torch.jit.is_tracing():
-            y = _passing_bad_gradients(y, t, alpha)
+            cap = math.log(_SATURATION - 2 * max(min(a, 0), lowest_a))
+        p = _scaled(z, alpha)
+        if is_exporting() or torch.jit.is_tracing():
+            # onnxruntime would quantise the outputs of Clip and Add, and 8 bits are too few for the range
+            # of p or of u. It leaves Min and Sub in floating point.
+            cap = cap if isinstance(cap, Tensor) else torch.full((), cap, dtype=z.dtype, device=z.device)
+            u = torch.minimum(p, cap).exp()
+            return _times(z * (u if _is_zero(a) else u - -a).tanh(), term.up)
+        t = _shifted(p.clamp(max=cap).exp(), a).tanh()
+        y = _passing_bad_gradients(z * t, t, alpha) if torch.is_grad_enabled() else z * t
         return _times(y, term.up)
 
 

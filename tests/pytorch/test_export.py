@@ -67,6 +67,7 @@ def results_by_name(model, inputs):
 
 
 @pytest.mark.parametrize("strict", [False, True], ids=["non_strict", "strict"])
+@pytest.mark.slow
 def test_export(strict, device):
     model = Layers(SAMPLE, device)
     twin = model.exact_copy()
@@ -99,6 +100,8 @@ def test_jit_trace(device, path):
 
 
 @needs_jit_trace
+@pytest.mark.not_emulated
+@pytest.mark.slow
 def test_jit_trace_gives_no_warning():
     """In a new process, since pytest replaces the warning filters."""
     command = [sys.executable, "-c", TRACE]
@@ -107,6 +110,8 @@ def test_jit_trace_gives_no_warning():
 
 
 @pytest.mark.parametrize("capture", ["export", pytest.param("trace", marks=needs_jit_trace)])
+@pytest.mark.not_emulated
+@pytest.mark.slow
 def test_files_load_without_the_package(capture, device, tmp_path):
     model, inputs = Layers(SAMPLE, device).eval(), batch(device)
     torch.save(inputs, tmp_path / "inputs.pt")
@@ -119,6 +124,8 @@ def test_files_load_without_the_package(capture, device, tmp_path):
 
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
+@pytest.mark.not_emulated
+@pytest.mark.slow
 def test_onnx(dynamo, device, tmp_path):
     model = Layers(SAMPLE if dynamo else FORMS, device).eval()
     names, file = ["x", "other"], tmp_path / "model.onnx"
@@ -141,6 +148,7 @@ def test_onnx(dynamo, device, tmp_path):
     [({}, 4), ({"alpha": 0.5}, 5), ({"a": -0.5}, 5), ({"alpha": -2.0, "a": -1000.0}, 6)],
     ids=str,
 )
+@pytest.mark.not_emulated
 def test_onnx_holds_the_formula_and_one_clamp(options, nodes, tmp_path):
     file, x = tmp_path / "model.onnx", torch.tensor([-3e38, -200, -3.45, -1, 0, 1, 3, 200, 3e38])
     torch.onnx.export(tanhexp_cuda.TanhExp(**options).eval(), (x,), file, input_names=["x"], verbose=False)
@@ -150,6 +158,7 @@ def test_onnx_holds_the_formula_and_one_clamp(options, nodes, tmp_path):
     torch.testing.assert_close(torch.from_numpy(y).double(), expected, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.not_emulated
 def test_onnx_of_learned_parameters(tmp_path):
     file, x = tmp_path / "model.onnx", torch.tensor([-200, -3.45, -1, 0, 1, 3, 200.0])[:, None].repeat(1, 2)
     model = tanhexp_cuda.LearnableTanhExp(2, alpha=0.5, a=-0.5).eval()
