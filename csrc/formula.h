@@ -10,8 +10,8 @@
 //
 // and its derivative in a has s in place of t, with s' = -2*t*t' and s'' = t'*(4*t + 6*c).
 //
-// Math supplies the elementary functions. Its bounded() holds an exponent between where exp() is
-// exactly 0 and where it is still finite, so that u*s is 0 in both tails and never inf * 0.
+// Math supplies the elementary functions. Math::bounded() holds an exponent between where exp() is
+// exactly 0 and where exp() is still finite, so that u*s is 0 in both tails and never inf * 0.
 #pragma once
 
 #include <type_traits>
@@ -34,8 +34,8 @@ struct Backpropagated {
 };
 
 // Returns D(n) and the gradient of x, and if kLearns adds those of alpha and a to sums[0] and sums[1].
-// weigh(v) is v times the gradient of D(n). It comes between the two factors of x^2, which may keep
-// their product in range.
+// weigh(v) is v times the gradient of D(n). That gradient comes between the two factors of x^2, which
+// may keep their product in range.
 template <int kOrder, bool kLearns, class Math, class V, class Weigh>
 TANHEXP_INLINE Backpropagated<V> backpropagate(const V& x, const V& alpha, const V& a, const Weigh& weigh,
                                                V* sums) {
@@ -44,8 +44,8 @@ TANHEXP_INLINE Backpropagated<V> backpropagate(const V& x, const V& alpha, const
   V t, s;
   Math::tanh_and_sech2(u + a, t, s);
   if constexpr (kOrder == 0 && kLearns && std::is_floating_point_v<V>) {
-    // All three gradients hold s, so weighing it first saves a multiplication. The CPU's vectors cannot
-    // do so, since they would flush a subnormal u*s to zero before x^2 makes it normal.
+    // All three gradients hold s, so weighing s first saves a multiplication. The CPU's vectors cannot
+    // do so, since the CPU would flush a subnormal u*s to zero before x^2 makes the product normal.
     const V weighted_s = weigh(s), weighted_t1 = u * weighted_s;
     sums[0] = Math::fma(weighted_t1 * x, x, sums[0]);
     sums[1] = Math::fma(weighted_s, x, sums[1]);

@@ -11,7 +11,7 @@ struct KernelTraits {
 
 constexpr KernelTraits kCudaTraits{/*prefers_recomputing=*/true};
 
-// Those of the kernels that take CPU tensors. It is defined beside run_on_cpu.
+// The traits of the kernels that take CPU tensors. The definition is beside that of run_on_cpu.
 extern const KernelTraits kCpuTraits;
 
 }  // namespace tanhexp

@@ -29,7 +29,7 @@ class MemoryOrder {
     return count;
   }
 
-  // The distance between t's rows, if they are contiguous from position `split` on and evenly spaced.
+  // The distance between t's rows, if the rows are evenly spaced, and contiguous from position `split` on.
   std::optional<int64_t> pitch(const Tensor& t, size_t split) const {
     const at::IntArrayRef strides = t.strides();
     const int64_t pitch = split == 0 ? elements(0, rank()) : strides[dims_[split - 1]];
@@ -42,7 +42,8 @@ class MemoryOrder {
     return pitch;
   }
 
-  // Where t's longest rows start; 0 too if it has none, as its copy will be dense.
+  // The position at which t's longest rows start. A tensor with no such rows gets 0, as its copy will be
+  // dense.
   size_t natural_split(const Tensor& t) const {
     for (size_t split = 0; split < rank(); ++split) {
       if (pitch(t, split)) return split;
@@ -61,6 +62,15 @@ class MemoryOrder {
   at::DimVector dims_;
 };
 
+void run_on(at::Device device, const AnyPass& pass, const Problem& problem) {
+#ifdef TANHEXP_WITH_CUDA
+  if (device.is_cuda()) return run_on_cuda(pass, problem, device);
+#endif
+  run_on_cpu(pass, problem);
+}
+
+}  // namespace
+
 DType dtype_of(const Tensor& t) {
   switch (t.scalar_type()) {
     case at::kHalf:
@@ -74,14 +84,13 @@ DType dtype_of(const Tensor& t) {
   }
 }
 
-void run_on(at::Device device, const AnyPass& pass, const Problem& problem) {
+void run_folds(const Folds& folds, [[maybe_unused]] at::Device device) {
+  if (folds.count == 0) return;
 #ifdef TANHEXP_WITH_CUDA
-  if (device.is_cuda()) return run_on_cuda(pass, problem, device);
+  if (device.is_cuda()) return fold_on_cuda(folds, device);
 #endif
-  run_on_cpu(pass, problem);
+  fold_on_cpu(folds);
 }
-
-}  // namespace
 
 void run_pass(const AnyPass& pass, Axes axes, at::TensorList inputs, at::TensorList outputs,
               const Totals& totals) {
@@ -103,6 +112,7 @@ void run_pass(const AnyPass& pass, Axes axes, at::TensorList inputs, at::TensorL
   const int64_t width = order.elements(split, order.rank());
   Problem problem{dtype_of(x), {order.elements(0, split) / samples, channels, width / channels, samples}};
   std::copy(totals.begin(), totals.end(), problem.totals);
+  problem.group_size = axes.group_size;
 
   Tensor input_copies[kMaxInputs], output_copies[kMaxOutputs];
   for (size_t k = 0; k < inputs.size(); ++k) {

@@ -1,4 +1,4 @@
-// Tells `recompute_activations()` how a result was made. _ops/recipes.py is the other side.
+// Tells `recompute_activations()` how a result was made. recompute/hooks.py is the other side.
 #pragma once
 
 #include <ATen/SavedTensorHooks.h>

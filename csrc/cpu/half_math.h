@@ -32,7 +32,8 @@ class HalfMath : public PolynomialMath<float> {
   static TANHEXP_INLINE V exp_of_product(const V& alpha, const V& x) { return exp(bounded(alpha * x)); }
 #endif
 
-  // A minimax rational function on [-7, 7], within 3e-6. At the ends it is just past 1, so s is exactly 0.
+  // A minimax rational function on [-7, 7], within 3e-6. At the ends the function is just past 1, so s is
+  // exactly 0.
   static TANHEXP_INLINE V tanh(const V& z) {
     static constexpr float kAbove[] = {3.9958690e-6f, 2.2930903e-3f, 0.12322069f, 1.00000027f};
     static constexpr float kBelow[] = {1.4398429e-4f, 2.1151607e-2f, 0.45654613f, 1};

@@ -21,7 +21,8 @@ TANHEXP_INLINE at::vec::Vectorized<at::BFloat16> narrowed(const at::vec::Vectori
                                                           const at::vec::Vectorized<float>& second) {
   const auto rounded = [](__m512 value) {
     const __m512i bits = _mm512_castps_si512(value);
-    // A NaN is left as it is, since rounding could carry out of its payload. Arithmetic has made it quiet.
+    // A NaN is left as it is, since rounding could carry out of its payload. Arithmetic has made the NaN
+    // quiet.
     const __mmask16 is_number = _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q);
     const __mmask16 is_odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
     const __m512i half_ulp =

@@ -48,7 +48,7 @@ struct ExpConstants<double> {
                                       0.5};
 };
 
-// To full precision, through two exponentials.
+// The functions to full precision, through two exponentials.
 template <class Real>
 class PolynomialMath {
   using V = Lanes<Real>;
@@ -117,7 +117,7 @@ class PolynomialMath {
   static TANHEXP_INLINE Split split_exp(const V& v, const Coefficients& expm1 = Constants::kExpm1) {
     using Integer = at::vec::int_same_size_t<Real>;
     constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
-    // Adding this rounds to an integer, and leaves n's exponent field in the low bits.
+    // Adding this number rounds to an integer, and leaves n's exponent field in the low bits.
     constexpr Real kRounder =
         Real(3) * (1LL << (kMantissaBits - 1)) + std::numeric_limits<Real>::max_exponent - 1;
     const V rounded = fma(v, Real(M_LOG2E), kRounder), n = rounded - kRounder;

@@ -1,9 +1,10 @@
-// Between one number per channel and a run of slots per channel. With a small batch this is as much work
-// as the pass itself, so each run is handled in whole vectors, which may reach one vector past the last.
+// Between one number per channel and a run of slots per channel. With a small batch that is as much work
+// as the pass itself, so each run is handled in whole vectors, which may reach one vector past the last run.
 #pragma once
 
 #include <ATen/cpu/vec/functional.h>
 
+#include <algorithm>
 #include <numeric>
 
 namespace tanhexp::cpu {
@@ -14,8 +15,19 @@ void spread_into_runs(const Real* values, int64_t channels, int64_t length, Real
   using Vector = at::vec::Vectorized<Real>;
   for (int64_t c = 0; c < channels; ++c, slots += length) {
     const Vector value(values[c]);
-    for (int64_t i = 0; i < length; i += Vector::size()) value.store(slots + i);
+    value.store(slots);
+    if (length <= Vector::size()) continue;
+    // The other stores are aligned, because a store across two cache lines takes several times as long.
+    const int64_t lane = reinterpret_cast<uintptr_t>(slots) / sizeof(Real) % Vector::size();
+    for (int64_t i = Vector::size() - lane; i < length; i += Vector::size()) value.store(slots + i);
   }
+}
+
+// Fills `total` slots with copies of the first `length`.
+template <class Real>
+void repeat_start(Real* slots, int64_t length, int64_t total) {
+  for (int64_t done = length; done < total; done *= 2)
+    std::copy_n(slots, std::min(done, total - done), slots + done);
 }
 
 inline float sum_of_lanes(const at::vec::Vectorized<float>& vector) {

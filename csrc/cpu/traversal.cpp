@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 
+#include "cpu/folds.h"
 #include "cpu/walker.h"
 #include "layout.h"
 
@@ -41,7 +42,7 @@ void traverse(const AnyPass& any_pass, const Problem& problem) {
       if (!partials.empty()) {
         std::copy_n(sums, pass.sums * channels, &partials[task * strip_size]);
       } else if (pass.sums > 0) {
-        pass.store_totals(first, channels, sums);
+        walker.store_totals(first);
       }
     }
   });
@@ -53,7 +54,10 @@ void traverse(const AnyPass& any_pass, const Problem& problem) {
   }
   for (int64_t strip = 0; strip < strips.count; ++strip) {
     const Channel first = strips.first_channel(strip);
-    pass.store_totals(first, strips.channels_from(first), &partials[strip * strip_size]);
+    const int64_t channels = strips.channels_from(first);
+    typename Format::Slots sources[kMaxSources];
+    pass.read_sources(first, channels, sources);
+    pass.store_totals(first, channels, sources, /*offset=*/0, &partials[strip * strip_size]);
   }
 }
 
@@ -63,16 +67,12 @@ void traverse(const AnyPass& any_pass, const Problem& problem) {
 const KernelTraits kCpuTraits{/*prefers_recomputing=*/false};
 
 void run_on_cpu(const AnyPass& pass, const Problem& problem) {
-  switch (problem.dtype) {
-    case DType::kFloat16:
-      return cpu::traverse<at::Half>(pass, problem);
-    case DType::kBFloat16:
-      return cpu::traverse<at::BFloat16>(pass, problem);
-    case DType::kFloat32:
-      return cpu::traverse<float>(pass, problem);
-    case DType::kFloat64:
-      return cpu::traverse<double>(pass, problem);
-  }
+  cpu::visit_dtype(problem.dtype, [&](auto stored) { cpu::traverse<decltype(stored)>(pass, problem); });
+}
+
+void fold_on_cpu(const Folds& folds) {
+  const auto run = folds.dtype == DType::kFloat32 ? cpu::run_fold<float> : cpu::run_fold<double>;
+  std::for_each_n(folds.of, folds.count, run);
 }
 
 }  // namespace tanhexp

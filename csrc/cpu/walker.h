@@ -1,7 +1,8 @@
-// One thread's walk over a slice of a strip. It feeds each tile to the pass's inner loop, directly
+// One thread's walk over a slice of a strip. The walker feeds each tile to the pass's inner loop, directly
 // or, for ragged ends and short spaced rows, through a buffer.
 #pragma once
 
+#include <cstring>
 #include <utility>
 
 #include "cpu/erased_pass.h"
@@ -21,6 +22,7 @@ template <class Format>
 class Walker {
   using Stored = typename Format::Stored;
   using Real = typename Format::Real;
+  using Slots = typename Format::Slots;
 
  public:
   Walker(const Problem& problem, const ErasedPass<Format>& pass, const Strips& strips)
@@ -28,10 +30,10 @@ class Walker {
 
   // Returns each of the pass's sums in turn, for all channels of the strip that starts at `first`.
   double* walk(Channel first, int64_t slice) {
-    channels_ = strips_.channels_from(first);
+    const int64_t previous_channels = std::exchange(channels_, strips_.channels_from(first));
     repeats_ = strips_.planes ? kStep : problem_.geometry.inner;
     slots_ = strips_.rows_per_tile * channels_ * repeats_;
-    lay_out_values(first);
+    lay_out_values(first, /*as_wide_as_before=*/channels_ == previous_channels);
     std::fill_n(totals_, pass_.sums * channels_, 0.0);
     clear_sums();
 
@@ -49,24 +51,44 @@ class Walker {
     return totals_;
   }
 
+  // After a walk of a whole strip.
+  void store_totals(Channel first) const {
+    pass_.store_totals(first, channels_, sources_, place_in_span(first), totals_);
+  }
+
  private:
   static constexpr int64_t kStep = Format::kStep;
 
   static int64_t whole_steps(int64_t count) { return ceil_div(count, kStep) * kStep; }
 
-  void lay_out_values(Channel first) {
-    pass_.load_channels(first, channels_, values_);
-    const int64_t width = channels_ * repeats_;
+  // Reading has a cost for each call, so a span of channels is read at once and serves several strips.
+  static constexpr int64_t kSpanChannels = 256, kSpanElements = 1 << 16;
+
+  int64_t place_in_span(Channel channel) const { return problem_.geometry.position(channel) - span_start_; }
+
+  void read_span(Channel first) {
+    const Geometry& shape = problem_.geometry;
+    const int64_t wanted =
+        std::min({kSpanChannels, kSpanElements / shape.per_channel(), shape.channels - first.index});
+    span_start_ = shape.position(first);
+    span_size_ = repeats_ > 1 ? std::max(channels_, wanted) : channels_;
+    pass_.read_sources(first, span_size_, sources_);
+    pass_.derive_values(span_size_, sources_, repeats_ > 1 ? of_channels_ : values_);
+    for (int k = 0; k < pass_.values && span_size_ > channels_; ++k) {
+      is_uniform_[k] =
+          std::memcmp(of_channels_[k], of_channels_[k] + 1, (span_size_ - 1) * sizeof(Real)) == 0;
+    }
+  }
+
+  // A value that is the same all through the span, such as a fixed alpha, stays in its slots.
+  void lay_out_values(Channel first, bool as_wide_as_before) {
+    const bool in_span = place_in_span(first) > 0 && place_in_span(first) + channels_ <= span_size_;
+    if (!in_span) read_span(first);
     for (int k = 0; k < pass_.values; ++k) {
+      if (in_span && as_wide_as_before && is_uniform_[k]) continue;
       Real* values = values_[k];
-      if (repeats_ > 1) {
-        Real of_channel[Format::kTileSize / 2];
-        std::copy_n(values, channels_, of_channel);
-        spread_into_runs(of_channel, channels_, repeats_, values);
-      }
-      for (int64_t done = width; done < slots_; done *= 2) {
-        std::copy_n(values, std::min(done, slots_ - done), values + done);
-      }
+      if (repeats_ > 1) spread_into_runs(of_channels_[k] + place_in_span(first), channels_, repeats_, values);
+      repeat_start(values, channels_ * repeats_, slots_);
       std::fill(values + slots_, values + whole_steps(slots_), Real(0));
     }
   }
@@ -108,9 +130,12 @@ class Walker {
     const int64_t count = region.rows * region.width;
     Tile<Format> tile{{}, {}, {}, values_, sums_, begin, strips_.planes ? 0 : -1, count};
     const auto direct = [&](const Operand& t) { return count % kStep == 0 && is_contiguous(t, region); };
+    // A last step may read on into the next strip of its row. Its spare lanes have slots that nobody adds up.
+    const bool may_read_on = !strips_.planes && strips_.rows_per_tile == 1 && region.rows == 1 &&
+                             region.column + whole_steps(count) <= problem_.geometry.width();
     for (int k = 0; k < pass_.inputs; ++k) {
       const Operand& input = problem_.inputs[k];
-      tile.in[k] = direct(input) ? address(input, region) : buffered(k, region, begin);
+      tile.in[k] = may_read_on || direct(input) ? address(input, region) : buffered(k, region, begin);
       tile.next[k] = address(input, next_);
     }
     for (int k = 0; k < pass_.outputs; ++k) {
@@ -143,10 +168,12 @@ class Walker {
   const Problem& problem_;
   const ErasedPass<Format>& pass_;
   const Strips& strips_;
-  int64_t channels_, repeats_, slots_;
+  int64_t channels_ = 0, repeats_, slots_;
+  int64_t span_start_ = 0, span_size_ = 0;
+  bool is_uniform_[kMaxValues] = {};
   Region next_;
   alignas(64) typename Format::template Buffer<Stored> in_[kMaxInputs], out_[kMaxOutputs];
-  alignas(64) typename Format::Slots values_[kMaxValues], sums_[kMaxSums];
+  alignas(64) Slots sources_[kMaxSources], of_channels_[kMaxValues], values_[kMaxValues], sums_[kMaxSums];
   double totals_[Format::kTileSize * kMaxSums];
 };
 

@@ -15,13 +15,15 @@ struct Context {
   std::function<void*(size_t bytes)> allocate;
 };
 
-// Each has a source file of its own, so that they compile in parallel.
+// Each dtype has a source file of its own, so that the dtypes compile in parallel.
 void run_float16(const AnyPass& pass, const Problem& problem, const Context& context);
 void run_bfloat16(const AnyPass& pass, const Problem& problem, const Context& context);
 void run_float32(const AnyPass& pass, const Problem& problem, const Context& context);
 void run_float64(const AnyPass& pass, const Problem& problem, const Context& context);
+void run_float32(const Folds& folds, const Context& context);
+void run_float64(const Folds& folds, const Context& context);
 
-// One of the kernels, for asking CUDA about. All are compiled for the same architectures.
+// One of the kernels, for asking CUDA about. All the kernels are compiled for the same architectures.
 const void* any_kernel();
 
 inline void run(const AnyPass& pass, const Problem& problem, const Context& context) {
@@ -35,6 +37,10 @@ inline void run(const AnyPass& pass, const Problem& problem, const Context& cont
     case DType::kFloat64:
       return run_float64(pass, problem, context);
   }
+}
+
+inline void run(const Folds& folds, const Context& context) {
+  folds.dtype == DType::kFloat32 ? run_float32(folds, context) : run_float64(folds, context);
 }
 
 }  // namespace tanhexp::cuda

@@ -43,8 +43,8 @@ struct LibraryMath : ScalarMath<Real> {
   static TANHEXP_INLINE Real twice_sech2(Real, Real, Real s) { return s + s; }
 };
 
-// For float16 and bfloat16: the special-function unit's approximations. Its tanh is 1e-5 off, which a result
-// rounded to 16 bits cannot show. kRelativeSech2 keeps s as accurate, relatively, where it is tiny.
+// For float16 and bfloat16: the special-function unit's approximations. The unit's tanh is 1e-5 off, which a
+// result rounded to 16 bits cannot show. kRelativeSech2 keeps s as accurate, relatively, where it is tiny.
 template <bool kRelativeSech2>
 struct ApproximateMath : ScalarMath<float> {
   // exp(-88.7) is below the normal range, so it is flushed to exactly 0.
@@ -52,7 +52,7 @@ struct ApproximateMath : ScalarMath<float> {
 
   static TANHEXP_INLINE float exp(float exponent) { return approximate_exp2(exponent * kLog2E); }
 
-  // The compiler works out the factor once for each channel. Were it infinite, x = 0 would give NaN.
+  // The compiler works out the factor once for each channel. Were the factor infinite, x = 0 would give NaN.
   static TANHEXP_INLINE float exp_of_product(float alpha, float x) {
     return approximate_exp2(clamp_magnitude_keeping_nan(alpha * kLog2E, std::numeric_limits<float>::max()) *
                             x);
@@ -70,7 +70,7 @@ struct ApproximateMath : ScalarMath<float> {
     }
   }
 
-  // Adding 1/2 to the exponent doubles the square, and is free: it joins the multiplication.
+  // Adding 1/2 to the exponent doubles the square, and is free: the addition joins the multiplication.
   static TANHEXP_INLINE float twice_sech2(float z, float t, float) {
     const float e = approximate_exp2(fma(std::fabs(z), -kLog2E, 0.5f)), root = fma(e, std::fabs(t), e);
     return root * root;

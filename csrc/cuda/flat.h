@@ -13,7 +13,7 @@ struct Flat {
   static constexpr int kBlockElements = kThreads * kPacksPerThread * kLanes;
 };
 
-// Needs no loop, nor the registers that one would take.
+// A walk of one round needs no loop, nor the registers that a loop would take.
 template <int kPacks>
 struct OneRound : StraightWalk<kPacks> {
   bool finished = false;
@@ -35,10 +35,18 @@ TANHEXP_INLINE void run_span(Worker<Pass, Format, 1>& worker, const Problem& pro
 }
 
 template <class Pass, class Format>
-__global__ void __launch_bounds__(kThreads) flat_kernel(Pass pass, Problem problem, bool aligned) {
+__global__ void __launch_bounds__(kThreads) flat_kernel(Pass pass, DividedProblem problem, bool aligned) {
   using Plan = Flat<Format>;
   Worker<Pass, Format, 1> worker;
-  pass.template load_channel<Format>(problem, {0, 0}, worker.values[0]);
+  const Coefficients& given = pass.coefficients;
+  if (given.alpha.size == 0 && given.a.size == 0) {
+    // Numbers skip the reading of any dtype, which would add a seventh to the kernel's instructions.
+    using Real = typename Format::Real;
+    const Real sources[] = {static_cast<Real>(given.alpha.number), static_cast<Real>(given.a.number)};
+    pass.derive(sources, worker.values[0]);
+  } else {
+    load_values<Format>(pass, problem, {0, 0}, worker.values[0]);
+  }
   const int64_t start = int64_t{blockIdx.x} * Plan::kBlockElements, rest = problem.geometry.inner - start;
   const unsigned elements = rest < Plan::kBlockElements ? static_cast<unsigned>(rest) : Plan::kBlockElements;
   const unsigned packs = aligned ? elements / Plan::kLanes : 0, packed = packs * Plan::kLanes;
@@ -50,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) flat_kernel(Pass pass, Problem probl
 }
 
 template <class Pass, class Format>
-void launch_flat(const Pass& pass, const Problem& problem, const Context& context) {
+void launch_flat(const Pass& pass, const DividedProblem& problem, const Context& context) {
   using Plan = Flat<Format>;
   launch(flat_kernel<Pass, Format>, ceil_div(problem.geometry.inner, Plan::kBlockElements), kThreads,
          context.stream, pass, problem,

@@ -9,11 +9,12 @@ namespace tanhexp::cuda {
 
 // In a plane this long the edges hardly count, so planes is best however many rows there are.
 constexpr int64_t kLongPlane = 1024;
-// With too few rows for columns and no sums, planes is best from this length on. With one row, as in
-// GroupNorm, columns would load a channel's values for every element, so planes takes over sooner.
+// With too few rows for columns and no sums, planes is best from kMediumPlane on. With one row, as in
+// GroupNorm, a thread of columns would have only one pack to take, so planes is best from kShortPlane on.
 constexpr int64_t kMediumPlane = 128, kShortPlane = 32;
-// With no channels, one block adds up the partial sums of every column. So that it has few of them,
-// columns needs this many rows for a pass with sums, and rows no longer than this.
+// With no channels, one block adds up the partial sums of every column. To keep those partial sums few, a
+// pass with sums takes columns only with at least kRowsWorthOneTotal rows, none longer than
+// kLongestMisalignedRow.
 constexpr int64_t kRowsWorthOneTotal = 256;
 constexpr int64_t kLongestMisalignedRow = 1 << 16;
 
@@ -27,7 +28,7 @@ bool suits_planes(const Geometry& shape) {
 }
 
 // Tensors with no alignment in common, such as the halves of a packed gate of odd width, move as single
-// elements. Columns does that in fewer instructions than planes, if it has enough rows.
+// elements. Given enough rows, columns moves single elements in fewer instructions than planes.
 template <class Pass, class Format>
 bool has_many_misaligned_rows(const Problem& problem) {
   const Geometry& shape = problem.geometry;
@@ -38,7 +39,7 @@ bool has_many_misaligned_rows(const Problem& problem) {
 }
 
 template <class Format, class Pass>
-void run_pass_in(const Pass& pass, const Problem& problem, const Context& context) {
+void run_pass_in(const Pass& pass, const DividedProblem& problem, const Context& context) {
   const Geometry& shape = problem.geometry;
   // Any further value belongs to a bias or a norm, which have channels.
   if constexpr (Pass::kSums == 0 && Pass::kValues == WithFormula<Plain>::kValues) {
@@ -53,7 +54,8 @@ void run_pass_in(const Pass& pass, const Problem& problem, const Context& contex
 
 template <class Format>
 void run_in(const AnyPass& any_pass, const Problem& problem, const Context& context) {
-  std::visit([&](const auto& pass) { run_pass_in<Format>(pass, problem, context); }, any_pass);
+  const DividedProblem divided(problem);
+  std::visit([&](const auto& pass) { run_pass_in<Format>(pass, divided, context); }, any_pass);
 }
 
 }  // namespace tanhexp::cuda

@@ -18,10 +18,10 @@ struct WideFormat {
   using Real = T;
   template <bool kHigherOrder>
   using Math = LibraryMath<T>;
+  static constexpr DType kDType = sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64;
   // One float64 is already a wide enough load, and packs of two would double its kernels.
   static constexpr int kPerWord = 1, kWidestPack = sizeof(T) == 4 ? 4 : 1;
 
-  static TANHEXP_INLINE Real widen(Stored value) { return value; }
   static TANHEXP_INLINE Real lane(Word word, int) { return word; }
   static TANHEXP_INLINE Word round(const Real* lanes) { return lanes[0]; }
 };
@@ -33,9 +33,9 @@ struct HalfFormat {
   using Real = float;
   template <bool kHigherOrder>
   using Math = ApproximateMath<kHigherOrder>;
+  static constexpr DType kDType = Half::kDType;
   static constexpr int kPerWord = 2, kWidestPack = 8;
 
-  static TANHEXP_INLINE Real widen(Stored value) { return Half::low(value); }
   static TANHEXP_INLINE Real lane(Word word, int i) { return i == 0 ? Half::low(word) : Half::high(word); }
   static TANHEXP_INLINE Word round(const Real* lanes) { return Half::pair(lanes[0], lanes[1]); }
 };

@@ -11,18 +11,19 @@ namespace tanhexp::cuda {
 // Each pack in flight takes at least a register, and a copy of the pass's code.
 constexpr int kMostPacksPerRound = 8;
 
-// Kernels run in few waves of blocks, so a last wave that is half empty would show.
+// Kernels run in few waves of blocks, so a half-empty last wave would show in the time.
 constexpr int64_t kLeastPercentBusy = 90;
 
-// The steps, rounds or rows, that a thread takes.
+// Limits on a thread's steps, which are rounds or rows.
 struct StepsPerThread {
   int64_t fewest;        // Even if the GPU is not full.
-  int64_t worth_set_up;  // With fewer, a thread spends most of its instructions before its first step.
+  int64_t worth_set_up;  // With fewer steps, a thread spends most of its instructions before its first step.
   int64_t most;
 };
 
 // Into how many slices to cut each of `walks` walks of `steps` steps, when the GPU runs `capacity` slices
-// at once. Each slice costs set-up, and may leave partial sums, so they are as few as fill the GPU evenly.
+// at once. Each slice costs set-up, and may leave partial sums, so the slices are as few as fill the GPU
+// evenly.
 inline int64_t slices_for(int64_t walks, int64_t steps, int64_t capacity, StepsPerThread limits) {
   const int64_t fewest = ceil_div(steps, limits.most), most = ceil_div(steps, limits.fewest);
   for (int64_t waves = ceil_div(walks * fewest, capacity);; ++waves) {
@@ -65,7 +66,7 @@ bool aligned_alike(const Problem& problem, int lanes) {
   });
 }
 
-// Whether they also all start on a pack boundary.
+// Whether the tensors also all start on a pack boundary.
 template <class Pass, class Stored>
 bool aligned_from_start(const Problem& problem, int lanes) {
   return first_lane<Stored>(problem.inputs[0], lanes) == 0 && aligned_alike<Pass, Stored>(problem, lanes);

@@ -25,12 +25,16 @@ TANHEXP_INLINE uint32_t bits_of(const Pair& pair) {
 }
 
 struct Float16 {
+  static constexpr DType kDType = DType::kFloat16;
+
   static TANHEXP_INLINE float low(uint32_t pair) { return __half2float(__ushort_as_half(pair & 0xffff)); }
   static TANHEXP_INLINE float high(uint32_t pair) { return __half2float(__ushort_as_half(pair >> 16)); }
   static TANHEXP_INLINE uint32_t pair(float low, float high) { return bits_of(__floats2half2_rn(low, high)); }
 };
 
 struct BFloat16 {
+  static constexpr DType kDType = DType::kBFloat16;
+
   static TANHEXP_INLINE float low(uint32_t pair) { return __uint_as_float(pair << 16); }
   static TANHEXP_INLINE float high(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
   static TANHEXP_INLINE uint32_t pair(float low, float high) {
@@ -52,7 +56,7 @@ TANHEXP_INLINE float approximate_tanh(float x) {
 #endif
 }
 
-// Unlike fmin and fmax, this keeps a NaN.
+// Unlike fmin and fmax, this clamp keeps a NaN.
 template <class Real>
 TANHEXP_INLINE Real clamp_keeping_nan(Real x, Real low, Real high) {
 #if __CUDA_ARCH__ >= 800
@@ -64,7 +68,7 @@ TANHEXP_INLINE Real clamp_keeping_nan(Real x, Real low, Real high) {
   return x < low ? low : x > high ? high : x;
 }
 
-// The same between -limit and limit, which newer GPUs do in one instruction.
+// The same clamp between -limit and limit, which newer GPUs do in one instruction.
 TANHEXP_INLINE float clamp_magnitude_keeping_nan(float x, float limit) {
 #if __CUDA_ARCH__ >= 860
   asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
@@ -74,11 +78,13 @@ TANHEXP_INLINE float clamp_magnitude_keeping_nan(float x, float limit) {
 #endif
 }
 
-// Tells the compiler that an address is in global memory, which it cannot know of an integer.
+// Tells the compiler that an address is in global memory, which a compiler cannot know of an integer.
 template <class T>
 TANHEXP_INLINE T& in_global_memory(uintptr_t address) {
   return *static_cast<T*>(__cvta_global_to_generic(address));
 }
+
+TANHEXP_INLINE uint64_t high_half_of_product(uint64_t a, uint64_t b) { return __umul64hi(a, b); }
 
 // The same number, of which the compiler then knows nothing.
 TANHEXP_INLINE int opaque(int number) {
@@ -99,7 +105,8 @@ void launch(void (*kernel)(Arguments...), int64_t blocks, int threads, void* str
   kernel<<<static_cast<unsigned>(blocks), threads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
 }
 
-// How many blocks a multiprocessor runs at once. Cached per device, because it fixes the order of the sums.
+// How many blocks a multiprocessor runs at once. Cached per device, because the count fixes the order of the
+// sums.
 template <auto kKernel>
 int resident_blocks(int threads) {
   static std::atomic<int> of_device[128];  // torch's device index is an int8_t.

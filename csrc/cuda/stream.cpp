@@ -9,23 +9,32 @@
 #include "cuda/context.h"
 
 namespace tanhexp {
+namespace {
 
-void run_on_cuda(const AnyPass& pass, const Problem& problem, c10::Device device) {
+template <class... Work>
+void run_on(c10::Device device, const Work&... work) {
   const c10::cuda::CUDAGuard guard(device);
   int multiprocessors = 0;
   C10_CUDA_CHECK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device.index()));
-  // The allocator reuses this only for later work on the same stream.
+  // The allocator reuses this memory only for later work on the same stream.
   c10::DataPtr scratch;
   const auto allocate = [&scratch](size_t bytes) {
     scratch = c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
     return scratch.get();
   };
-  cuda::run(pass, problem,
-            {c10::cuda::getCurrentCUDAStream(device.index()).stream(), multiprocessors, allocate});
+  cuda::run(work..., {c10::cuda::getCurrentCUDAStream(device.index()).stream(), multiprocessors, allocate});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
-// The architectures, such as 90, of the machine code that the device runs and of the PTX that it came from.
+}  // namespace
+
+void run_on_cuda(const AnyPass& pass, const Problem& problem, c10::Device device) {
+  run_on(device, pass, problem);
+}
+
+void fold_on_cuda(const Folds& folds, c10::Device device) { run_on(device, folds); }
+
+// The architectures, such as 90, of the machine code that the device runs and of the PTX behind that code.
 std::pair<int, int> cuda_code_versions(c10::DeviceIndex device) {
   const c10::cuda::CUDAGuard guard(device);
   cudaFuncAttributes attributes;

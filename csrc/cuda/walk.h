@@ -1,12 +1,12 @@
-// A thread's path through the tensors. Each address moves by a fixed stride, since working it out from a row
-// and a column would take a third of the instructions.
+// A thread's path through the tensors. Each address moves by a fixed stride, since working an address out
+// from a row and a column would take a third of the instructions.
 //
 // A walk goes in rounds of up to kPacks packs. has(p) says whether this round has a pack p, address(k, p)
-// where operand k keeps it, and next() moves to the next round. Addresses are integers, because a walk ends
-// outside its tensors.
+// where operand k keeps that pack, and next() moves to the next round. Addresses are integers, because a walk
+// ends outside its tensors.
 #pragma once
 
-#include "cuda/platform.h"
+#include "cuda/divisor.h"
 
 namespace tanhexp::cuda {
 
@@ -81,7 +81,7 @@ struct StraightWalk {
   Offsets at, stride;
   int packs_left;
 
-  // The compiler must not infer has(0) from this: see Worker::run.
+  // The compiler must not infer has(0) from !done(): see Worker::run.
   TANHEXP_INLINE bool done() const { return opaque(packs_left) <= 0; }
   TANHEXP_INLINE bool has(int p) const { return p < packs_left; }
   TANHEXP_INLINE uintptr_t address(int k, int p) const { return after_strides(at.of[k], p, stride.of[k]); }
@@ -96,13 +96,14 @@ struct StraightWalk {
 // How threads share out one channel's planes. Each plane's packs are cut into as many parts as a round has
 // packs, and a round takes the pack at one position in each part. So only whole rounds change rows.
 struct PlanePath {
-  int64_t packs;             // In a plane.
-  int64_t part, short_part;  // The packs in each whole part, and after the last of them.
+  int64_t packs;             // The packs in a plane.
+  int64_t part, short_part;  // The packs in each whole part, and after the last whole part.
+  Divisor by_part;
   int whole_parts;
   EvenSplit rounds;
-  int64_t advance;  // From the position of one of a thread's rounds to that of its next.
+  int64_t advance;  // From the position of one of a thread's rounds to the position of its next round.
   Offsets stride;
-  Offsets to_next_row;  // Added when that passes the end of the part.
+  Offsets to_next_row;  // Added when the position passes the end of the part.
 };
 
 template <int kPacksPerRound>

@@ -1,16 +1,40 @@
 // What a thread does with its packs, whichever kernel chose them.
 #pragma once
 
+#include "cuda/channels.h"
 #include "cuda/pack.h"
 #include "cuda/walk.h"
-#include "passes.h"
 
 namespace tanhexp::cuda {
 
 constexpr int kThreads = 256;
 constexpr int kWarpSize = 32;
 
-// Holds a set of values and sums for each lane, or with kSlots = 1 one set for all of them.
+// A block's values, in shared memory. One thread works out each channel's values, into the slot of the
+// thread's own index. After a barrier, any thread may fetch them.
+template <class Pass, class Format>
+struct SharedValues {
+  using Real = typename Format::Real;
+
+  // Neighbouring threads may fetch slots that are a pack apart. The gaps put those in different banks.
+  static constexpr unsigned place(unsigned slot) { return slot + slot / kWarpSize; }
+
+  Real of[Pass::kValues][kThreads + kThreads / kWarpSize];
+
+  TANHEXP_INLINE void load(const Pass& pass, const DividedProblem& problem, Channel channel) {
+    Real values[Pass::kValues];
+    load_values<Format>(pass, problem, channel, values);
+    TANHEXP_UNROLL
+    for (int k = 0; k < Pass::kValues; ++k) of[k][place(threadIdx.x)] = values[k];
+  }
+
+  TANHEXP_INLINE void fetch(unsigned slot, Real* values) const {
+    TANHEXP_UNROLL
+    for (int k = 0; k < Pass::kValues; ++k) values[k] = of[k][place(slot)];
+  }
+};
+
+// Holds a set of values and sums for each lane, or with kSlots = 1 one set for all the lanes.
 template <class Pass, class Format, int kSlots>
 struct Worker {
   using Real = typename Format::Real;
@@ -20,7 +44,7 @@ struct Worker {
   Real sums[kSlots][kMaxSums] = {};
 
   // Takes aligned packs of kLanes. All of a round's loads are issued before the first is used, to keep
-  // enough bytes in flight. Without the test of has(0), the compiler would mix them with the arithmetic.
+  // enough bytes in flight. Without the test of has(0), the compiler would mix the loads with the arithmetic.
   template <int kLanes, class Walk>
   TANHEXP_INLINE void run(const Problem& problem, Walk walk) {
     using Packed = Pack<Format, kLanes>;
@@ -67,7 +91,7 @@ struct Worker {
   }
 };
 
-// Leaves the sums of each run of `width` threads, a power of two, with its first.
+// Leaves the sums of each run of `width` threads, a power of two, with the first thread of the run.
 template <int kCount, class Real>
 TANHEXP_INLINE void warp_sums(Real* sums, int width) {
   TANHEXP_KEEP_LOOP
@@ -77,30 +101,14 @@ TANHEXP_INLINE void warp_sums(Real* sums, int width) {
   }
 }
 
-// A pass with sums walks from the end. It starts on what the previous kernel left in L2, and leaves
-// there what the next one, BatchNorm's second pass for example, reads first.
+// A pass with sums walks from the end. The pass then starts on what the previous kernel left in L2, and
+// leaves there what the next kernel, such as BatchNorm's second pass, reads first.
 template <class Pass>
 constexpr bool kWalksBackwards = Pass::kSums > 0;
 
 template <class Pass>
 TANHEXP_INLINE int64_t in_walking_order(int64_t i, int64_t count) {
   return kWalksBackwards<Pass> ? count - 1 - i : i;
-}
-
-struct Division {
-  int64_t quotient, remainder;
-};
-
-// Of non-negative numbers. A GPU divides slowly, and most of these quotients are 0.
-TANHEXP_INLINE Division divide(int64_t a, int64_t b) {
-  const int64_t quotient = a < b ? 0 : static_cast<uint64_t>(a) / static_cast<uint64_t>(b);
-  return {quotient, a - quotient * b};
-}
-
-// Counts through the channels of each sample in turn.
-TANHEXP_INLINE Channel nth_channel(int64_t n, const Geometry& shape) {
-  const auto [sample, index] = divide(n, shape.channels);
-  return {sample, index};
 }
 
 }  // namespace tanhexp::cuda

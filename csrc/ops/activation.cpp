@@ -71,12 +71,11 @@ Gradients backward(const Tensor& grad, const Tensor& x, const OptionalTensor& al
   require_gradient(grad, x, wanted, 4);
   FormulaCall call(x, dim, coefficients);
   const Bias biased{{}, call.channels.value(bias)};
-  const Tensor dx = allocate_like_if(wanted[0], x),
-               dbias = call.channels.totals_if(wanted[3] && present(bias));
-  const auto [dalpha, da] = present(bias)
-                                ? call.backward(biased, wanted, {x, grad}, dx, {data_or_null(dbias)})
-                                : call.backward(Plain{}, wanted, {x, grad}, dx);
-  return defined_only({dx, dalpha, da, as_gradient_of(bias, dbias)});
+  Sums sums(call.channels);
+  const Tensor dx = allocate_like_if(wanted[0], x), dbias = sums.gradient(0, bias, wanted[3]);
+  const auto [dalpha, da] = present(bias) ? call.backward(biased, wanted, {x, grad}, dx, sums)
+                                          : call.backward(Plain{}, wanted, {x, grad}, dx, sums);
+  return defined_only({dx, dalpha, da, dbias});
 }
 
 py::object entry(py::handle x_, py::handle alpha_, py::handle a_, py::handle bias_, py::handle dim_,

@@ -5,15 +5,20 @@
 
 namespace tanhexp {
 
-// Sums dbias.
+// The one sum is dbias.
 struct Bias : Plain {
-  static constexpr int kValues = 1, kSums = 1;
+  static constexpr int kSources = 1, kValues = 1, kSums = 1;
 
   ChannelValue bias;
 
+  template <class Reader>
+  TANHEXP_INLINE void read(Reader& reader) const {
+    reader.channel(bias);
+  }
+
   template <class Real>
-  TANHEXP_INLINE void load_channel(Channel channel, Real* values) const {
-    values[0] = bias.at<Real>(channel.index);
+  TANHEXP_INLINE void derive(const Real* sources, Real* values) const {
+    values[0] = sources[0];
   }
 
   template <class Math, class V>

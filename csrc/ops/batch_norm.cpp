@@ -1,5 +1,7 @@
 // batch_norm: f(BatchNorm(x) + residual), and the ops for its statistics.
 
+#include <ATen/MemoryOverlap.h>
+
 #include "entry.h"
 #include "ops/norm_call.h"
 
@@ -13,20 +15,17 @@ bool valid_pair(const Tensor& x, const OptionalTensor& mean, const OptionalTenso
 
 bool has_variance(const Tensor& x) { return x.numel() == 0 || x.numel() > x.size(1); }
 
-// Like native BatchNorm, this leaves the running statistics' version counters alone: an earlier
-// native call of the same layer saved them, and its backward would refuse to run.
+// Like native BatchNorm, this op leaves the running statistics' version counters alone. An earlier native
+// call of the same layer saved the statistics, and that call's backward would refuse to run.
 std::tuple<Tensor, Tensor> moments(const Tensor& x, const OptionalTensor& running_mean,
                                    const OptionalTensor& running_var, double momentum) {
   require(valid_pair(x, running_mean, running_var));
-  if (!present(running_mean)) return moments_of(x, /*per_sample=*/false);
-  require(has_variance(x));
-  const at::ScalarType real = at::toOpMathType(x.scalar_type());
-  const Tensor new_mean = running_mean->to(real).contiguous(), new_var = running_var->to(real).contiguous();
-  auto result =
-      moments_of(x, /*per_sample=*/false, {data_or_null(new_mean), data_or_null(new_var), momentum});
-  if (!new_mean.is_same(*running_mean)) running_mean->copy_(new_mean);
-  if (!new_var.is_same(*running_var)) running_var->copy_(new_var);
-  return result;
+  if (present(running_mean)) {
+    require(has_variance(x));
+    at::assert_no_internal_overlap(*running_mean);
+    at::assert_no_internal_overlap(*running_var);
+  }
+  return moments_of(x, /*per_sample=*/false, running_mean, running_var, momentum);
 }
 
 NormCall checked_call(const NormArguments& given, const Tensor& mean, const Tensor& var, double eps) {
@@ -46,15 +45,12 @@ Gradients backward(const Tensor& grad, const Tensor& x, const OptionalTensor& al
                    const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
                    const Tensor& mean, const Tensor& var, double alpha_value, double a_value, double eps,
                    bool training, Wanted wanted) {
-  NormCall call = checked_call({x, {alpha, a, alpha_value, a_value}, weight, bias, residual}, mean, var, eps);
-  return call.backward(grad, wanted, training, [&](const Tensor& dz_sum, const Tensor& dz_normalised_sum) {
-    return ThroughStatistics{call.channels().value(dz_sum), call.channels().value(dz_normalised_sum),
-                             call.weight(), static_cast<double>(x.numel() / x.size(1))};
-  });
+  return checked_call({x, {alpha, a, alpha_value, a_value}, weight, bias, residual}, mean, var, eps)
+      .backward(grad, wanted, /*own_statistics=*/training);
 }
 
-// The second pass of a training backward alone, for a batch that spans several processes. It takes the whole
-// batch's means of dz and of dz * normalised x. `incoming` is dz if there was a residual, or else y's
+// The second pass of a training backward alone, for a batch that spans several processes. The op takes the
+// whole batch's means of dz and of dz * normalised x. `incoming` is dz if there was a residual, or else y's
 // gradient.
 Tensor input_gradient(const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
                       const OptionalTensor& weight, const OptionalTensor& bias, const Tensor& incoming,
@@ -66,7 +62,7 @@ Tensor input_gradient(const Tensor& x, const OptionalTensor& alpha, const Option
       checked_call({x, {alpha, a, alpha_value, a_value}, weight, bias, no_residual}, mean, var, eps);
   require(valid_full_size(incoming, x) && valid_pair(x, dz_mean, dz_normalised_mean));
   const ThroughStatistics through{call.channels().value(dz_mean), call.channels().value(dz_normalised_mean),
-                                  call.weight(), /*count=*/1};
+                                  /*is_weighted=*/false, /*count=*/1};
   Tensor dx = allocate_like(x);
   is_dz ? call.dx_from_dz(dx, incoming, through, /*is_scaled=*/false)
         : call.dx_from_grad(dx, incoming, through);

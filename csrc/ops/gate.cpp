@@ -1,4 +1,4 @@
-// glu: D(order)(x) * up, where D(n) is the n-th derivative of f. Its backward is made of the same op at the
+// glu: D(order)(x) * up, where D(n) is the n-th derivative of f. The backward is made of the same op at the
 // next order, so higher derivatives and forward mode stay on the kernels.
 
 #include "entry.h"
@@ -61,15 +61,17 @@ Gradients backward(const Tensor& grad, const Tensor& x, const OptionalTensor& al
   require_gradient(grad, in[0], wanted, 4);
   const Tensor dx = allocate_like_if(wanted[0], x), dup = allocate_like_if(wanted[3] && present(up), x);
   const FormulaCall call(in[0], dim, coefficients);
+  Sums sums(call.channels);
   const auto [dalpha, da] = with_gate(order, [&](auto fused) {
-    return call.backward(fused, wanted, {in[0], in[1], grad}, present(up) ? Halves{dx, dup} : halves(dx));
+    return call.backward(fused, wanted, {in[0], in[1], grad}, present(up) ? Halves{dx, dup} : halves(dx),
+                         sums);
   });
   return defined_only({dx, dalpha, da, dup});
 }
 
 // The gradients of alpha and a in the backward of D(order)(x) * up, for each sample along dimension 0, in
-// shape (2, samples, channels). `up` may be absent at order 0. As an op of their own they can be
-// differentiated again, and vmap gives them for each example.
+// shape (2, samples, channels). `up` may be absent at order 0. These gradients are an op of their own, so
+// that autograd can differentiate them again, and vmap can give them for each example.
 Tensor coefficient_gradients(const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
                              const Tensor& incoming, const OptionalTensor& up, double alpha_value,
                              double a_value, int64_t dim, int64_t order) {
@@ -78,10 +80,10 @@ Tensor coefficient_gradients(const Tensor& x, const OptionalTensor& alpha, const
           x.dim() > 0 && dim > 0);
   FormulaCall call(x, dim, coefficients);
   call.channels.span_samples();
-  Tensor sums = call.channels.totals({2});
+  Tensor sums = call.channels.allocate_totals({2});
   const auto run = [&](auto fused, at::TensorList inputs) {
     run_pass(Backward<decltype(fused), true>{{call.coefficients}}, call.channels.axes(), inputs, {},
-             {data_or_null(sums[0]), data_or_null(sums[1])});
+             {Total{sums[0].mutable_data_ptr()}, Total{sums[1].mutable_data_ptr()}});
   };
   present(up) ? with_gate(order, [&](auto fused) { run(fused, {x, *up, incoming}); })
               : run(Plain{}, {x, incoming});

@@ -1,4 +1,4 @@
-// The passes of the gate, D(n)(x) * up. Order 0 is the gated unit, and the others are its derivatives.
+// The passes of the gate, D(n)(x) * up. Order 0 is the gated unit, and the other orders are its derivatives.
 #pragma once
 
 #include "passes.h"
@@ -22,7 +22,8 @@ struct Gate : Plain {
   }
 };
 
-// The forward of order 1 is left out: it is Backward<Plain, false>, with `up` as the incoming gradient.
+// The forward of order 1 is left out: that pass is Backward<Plain, false>, with `up` as the incoming
+// gradient.
 using GatePasses =
     Joined<ForwardPasses<Gate<0>, Gate<2>, Gate<3>>, BackwardPasses<Gate<0>, Gate<1>, Gate<2>>>;
 

@@ -10,7 +10,7 @@ bool valid_groups(const Tensor& x, int64_t groups) {
   return is_floating_array(x) && x.dim() >= 2 && groups > 0 && x.size(1) % groups == 0;
 }
 
-// Each has shape (samples, groups).
+// The mean and the variance both have shape (samples, groups).
 std::tuple<Tensor, Tensor> moments(const Tensor& x, int64_t groups) {
   require(valid_groups(x, groups));
   at::DimVector sizes(x.sizes()), strides(x.strides());
@@ -21,48 +21,30 @@ std::tuple<Tensor, Tensor> moments(const Tensor& x, int64_t groups) {
   return moments_of(x.as_strided(sizes, strides), /*per_sample=*/true);
 }
 
-// Holds the flat statistics, which the call reads.
-struct CheckedCall {
-  CheckedCall(const NormArguments& given, const Tensor& mean, const Tensor& var, double eps, int64_t groups)
-      : flat_mean(flat(given, mean, groups)),
-        flat_var(flat(given, var, groups)),
-        call(given, flat_mean, flat_var, eps, groups) {}
-
-  static Tensor flat(const NormArguments& given, const Tensor& statistic, int64_t groups) {
-    const Tensor& x = given.x;
-    require(given.valid() && valid_groups(x, groups) && goes_with(statistic, x) &&
-            statistic.sizes() == at::IntArrayRef{x.size(0), groups});
-    return statistic.flatten();
-  }
-
-  const Tensor flat_mean, flat_var;
-  NormCall call;
-};
+NormCall checked_call(const NormArguments& given, const Tensor& mean, const Tensor& var, double eps,
+                      int64_t groups) {
+  const Tensor& x = given.x;
+  const auto valid = [&](const Tensor& statistic) {
+    return goes_with(statistic, x) && statistic.sizes() == at::IntArrayRef{x.size(0), groups};
+  };
+  require(given.valid() && valid_groups(x, groups) && valid(mean) && valid(var));
+  return NormCall(given, mean, var, eps, groups);
+}
 
 Tensor forward(const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
                const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
                const Tensor& mean, const Tensor& var, double alpha_value, double a_value, double eps,
                int64_t groups) {
   const NormArguments given{x, {alpha, a, alpha_value, a_value}, weight, bias, residual};
-  return CheckedCall(given, mean, var, eps, groups).call.forward();
+  return checked_call(given, mean, var, eps, groups).forward();
 }
 
 Gradients backward(const Tensor& grad, const Tensor& x, const OptionalTensor& alpha, const OptionalTensor& a,
                    const OptionalTensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
                    const Tensor& mean, const Tensor& var, double alpha_value, double a_value, double eps,
                    int64_t groups, Wanted wanted) {
-  CheckedCall checked({x, {alpha, a, alpha_value, a_value}, weight, bias, residual}, mean, var, eps, groups);
-  c10::SmallVector<Tensor, 2> of_groups;  // Kept until the second pass has read them.
-  const auto weighted_over_groups = [&](const Tensor& of_channels) {
-    const Tensor weighted = present(weight) ? of_channels.mul(weight->to(of_channels.dtype())) : of_channels;
-    of_groups.push_back(weighted.view({x.size(0) * groups, -1}).sum(1));
-    return checked.call.channels().value(of_groups.back());
-  };
-  return checked.call.backward(
-      grad, wanted, true, [&](const Tensor& dz_sum, const Tensor& dz_normalised_sum) {
-        return ThroughStatistics{weighted_over_groups(dz_sum), weighted_over_groups(dz_normalised_sum),
-                                 /*weight=*/{nullptr, 0, 1}, static_cast<double>(x.numel() / mean.numel())};
-      });
+  const NormArguments given{x, {alpha, a, alpha_value, a_value}, weight, bias, residual};
+  return checked_call(given, mean, var, eps, groups).backward(grad, wanted, /*own_statistics=*/true);
 }
 
 py::object entry(py::handle x_, py::handle alpha_, py::handle a_, py::handle residual_, py::handle groups_,

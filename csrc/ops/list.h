@@ -1,4 +1,4 @@
-// Every pass of every op. The traversals are compiled for each one.
+// Every pass of every op. The traversals are compiled for each pass.
 #pragma once
 
 #include <algorithm>
@@ -22,10 +22,12 @@ struct AnyOf<PassList<Passes...>> {
   static_assert(((Passes::kSums <= kMaxSums) && ...), "raise kMaxSums in geometry.h");
 
   using Variant = std::variant<Passes...>;
+  static constexpr int kMaxSources = std::max<int>({Passes::kSources...});
   static constexpr int kMaxValues = std::max({Passes::kValues...});
 };
 
 using AnyPass = AnyOf<AllPasses>::Variant;
+constexpr int kMaxSources = AnyOf<AllPasses>::kMaxSources;
 constexpr int kMaxValues = AnyOf<AllPasses>::kMaxValues;
 
 }  // namespace tanhexp

@@ -9,45 +9,59 @@
 namespace tanhexp {
 
 struct Normalisation {
+  enum Source { kWeight, kBias, kMean, kVar, kSources };
+
   ChannelValue weight, bias, mean, var;
   double eps;
-  int64_t groups, group_size;  // In a sample, and in channels.
 
-  // Where a channel's mean and variance are.
-  TANHEXP_INLINE int64_t group_of(Channel channel) const {
-    return channel.sample * groups + (group_size == 1 ? channel.index : channel.index / group_size);
+  template <class Reader>
+  TANHEXP_INLINE void read(Reader& reader) const {
+    reader.channel(weight);
+    reader.channel(bias);
+    reader.group(mean);
+    reader.group(var);
   }
 
   template <class Real>
-  TANHEXP_INLINE Real inverse_deviation(int64_t group) const {
-    const Real padded = var.at<Real>(group) + static_cast<Real>(eps);
+  TANHEXP_INLINE Real inverse_deviation(const Real* sources) const {
+    const Real padded = sources[kVar] + static_cast<Real>(eps);
 #ifdef __CUDA_ARCH__
-    return rsqrt(padded);  // A square root and a division would double the set-up of every thread.
+    return rsqrt(padded);  // A square root and a division would take several times the instructions.
 #else
     return 1 / std::sqrt(padded);
 #endif
   }
+
+  template <class Real>
+  TANHEXP_INLINE Real scale(const Real* sources) const {
+    return sources[kWeight] * inverse_deviation(sources);
+  }
 };
 
 // f((x - mean) * scale + bias + residual). Backward sums dz and dz * normalised x, which are dbias and
-// dweight. It writes dz if there is a residual, and then dz * scale, which is dx for fixed statistics.
+// dweight. Backward writes dz if there is a residual, and then dz * scale, which is dx for fixed statistics.
 template <bool kResidual, bool kWritesDx = false>
 struct Norm : Plain {
-  static constexpr int kInputs = 1 + kResidual, kGradients = kResidual + kWritesDx, kValues = 3, kSums = 2;
+  static constexpr int kInputs = 1 + kResidual, kGradients = kResidual + kWritesDx, kSums = 2;
+  static constexpr int kSources = Normalisation::kSources, kValues = 3;
   enum Value { kMean, kScale, kBias };
   static constexpr int kCentre = kMean;
 
   Normalisation norm;
 
-  template <class Real>
-  TANHEXP_INLINE void load_channel(Channel channel, Real* values) const {
-    const int64_t group = norm.group_of(channel);
-    values[kMean] = norm.mean.at<Real>(group);
-    values[kScale] = norm.weight.at<Real>(channel.index) * norm.inverse_deviation<Real>(group);
-    values[kBias] = norm.bias.at<Real>(channel.index);
+  template <class Reader>
+  TANHEXP_INLINE void read(Reader& reader) const {
+    norm.read(reader);
   }
 
-  // The mean is not folded into the bias: that would cancel badly when it is far above the deviation.
+  template <class Real>
+  TANHEXP_INLINE void derive(const Real* sources, Real* values) const {
+    values[kMean] = sources[Normalisation::kMean];
+    values[kScale] = norm.scale(sources);
+    values[kBias] = sources[Normalisation::kBias];
+  }
+
+  // The mean is not folded into the bias: a mean far above the deviation would then cancel badly.
   template <class Math, class V>
   static TANHEXP_INLINE V argument(const V* in, const V* values) {
     const V z = Math::fma(in[0] - values[kMean], values[kScale], values[kBias]);
@@ -65,24 +79,33 @@ struct Norm : Plain {
   }
 
   template <class Real>
-  TANHEXP_INLINE void finish(Channel channel, double* sums) const {
-    sums[1] *= norm.inverse_deviation<Real>(norm.group_of(channel));
+  TANHEXP_INLINE void finish(const Real* sources, double* sums) const {
+    sums[1] *= norm.inverse_deviation(sources);
   }
 };
 
 // The part of dx that passes through the mean and the variance: offset + slope * (x - mean).
 struct ThroughStatistics {
-  ChannelValue dz_sum, dz_normalised_sum;  // For each group.
-  ChannelValue weight;                     // For each channel; 1 if the sums are already weighted.
-  double count;                            // Of the terms in each sum.
+  // These follow the Normalisation's sources.
+  enum Source { kDzSum = Normalisation::kSources, kDzNormalisedSum, kSources };
+
+  ChannelValue dz_sum, dz_normalised_sum;
+  bool is_weighted;  // Whether the terms of the sums already include their channels' weights.
+  double count;      // Of the terms in each sum.
+
+  template <class Reader>
+  TANHEXP_INLINE void read(Reader& reader) const {
+    reader.group(dz_sum);
+    reader.group(dz_normalised_sum);
+  }
 
   template <class Real>
-  TANHEXP_INLINE void load(const Normalisation& norm, Channel channel, Real& offset, Real& slope) const {
-    const int64_t group = norm.group_of(channel);
-    const Real inverse_deviation = norm.inverse_deviation<Real>(group);
-    const Real share = -weight.at<Real>(channel.index) / static_cast<Real>(count);
-    offset = share * dz_sum.at<Real>(group) * inverse_deviation;
-    slope = share * dz_normalised_sum.at<Real>(group) * inverse_deviation * inverse_deviation;
+  TANHEXP_INLINE void derive(const Normalisation& norm, const Real* sources, Real& offset,
+                             Real& slope) const {
+    const Real inverse_deviation = norm.inverse_deviation(sources), weight = sources[Normalisation::kWeight];
+    const Real share = -(is_weighted ? 1 : weight) / static_cast<Real>(count);
+    offset = share * sources[kDzSum] * inverse_deviation;
+    slope = share * sources[kDzNormalisedSum] * inverse_deviation * inverse_deviation;
   }
 };
 
@@ -90,15 +113,22 @@ struct ThroughStatistics {
 struct NormDxFromGrad : WithFormula<Norm<false>> {
   using Fused = Norm<false>;
   static constexpr int kOffset = WithFormula::kValues, kSlope = kOffset + 1;
-  static constexpr int kInputs = 2, kOutputs = 1, kValues = kSlope + 1, kSums = 0;
+  static constexpr int kInputs = 2, kOutputs = 1, kSums = 0;
+  static constexpr int kSources = 2 + ThroughStatistics::kSources, kValues = kSlope + 1;
   static constexpr bool kHigherOrder = false;
 
   ThroughStatistics through;
 
-  template <class Format, class Real>
-  TANHEXP_INLINE void load_channel(const Problem& problem, Channel channel, Real* values) const {
-    WithFormula::load_channel<Format>(problem, channel, values);
-    through.load(fused.norm, channel, values[kOffset], values[kSlope]);
+  template <class Reader>
+  TANHEXP_INLINE void read(Reader& reader) const {
+    WithFormula::read(reader);
+    through.read(reader);
+  }
+
+  template <class Real>
+  TANHEXP_INLINE void derive(const Real* sources, Real* values) const {
+    WithFormula::derive(sources, values);
+    through.derive(fused.norm, sources + 2, values[kOffset], values[kSlope]);
   }
 
   template <class Math, class V>
@@ -110,23 +140,29 @@ struct NormDxFromGrad : WithFormula<Norm<false>> {
   }
 };
 
-// The same from what the first pass wrote, in place of the incoming gradient: dz, or dz * scale.
+// The second pass again, but it reads what the first pass wrote: dz, or dz * scale if `is_scaled`.
 struct NormDxFromDz {
   enum Value { kMean, kScale, kOffset, kSlope };
-  static constexpr int kInputs = 2, kOutputs = 1, kValues = 4, kSums = 0, kCentre = kMean;
+  static constexpr int kInputs = 2, kOutputs = 1, kSums = 0;
+  static constexpr int kSources = ThroughStatistics::kSources, kValues = 4, kCentre = kMean;
   static constexpr bool kHigherOrder = false;
 
   Normalisation norm;
   ThroughStatistics through;
   bool is_scaled;
 
-  template <class Format, class Real>
-  TANHEXP_INLINE void load_channel(const Problem&, Channel channel, Real* values) const {
-    const int64_t group = norm.group_of(channel);
-    values[kMean] = norm.mean.at<Real>(group);
-    values[kScale] =
-        is_scaled ? 1 : norm.weight.at<Real>(channel.index) * norm.inverse_deviation<Real>(group);
-    through.load(norm, channel, values[kOffset], values[kSlope]);
+  template <class Reader>
+  TANHEXP_INLINE void read(Reader& reader) const {
+    norm.read(reader);
+    through.read(reader);
+  }
+
+  template <class Real>
+  TANHEXP_INLINE void derive(const Real* sources, Real* values) const {
+    const Real scale = norm.scale(sources);
+    values[kMean] = sources[Normalisation::kMean];
+    values[kScale] = is_scaled ? 1 : scale;
+    through.derive(norm, sources, values[kOffset], values[kSlope]);
   }
 
   template <class Math, class V>
@@ -136,34 +172,32 @@ struct NormDxFromDz {
   }
 };
 
-// Reads x. Its totals are the mean and the biased variance; it also updates any running statistics.
+// Reads x. The totals are the mean, the biased variance, and the new running statistics.
 // Squares are taken about a pivot near the mean, so the variance does not cancel. The pivot is the
 // median of three elements from across the channel, which an outlier cannot move.
 struct Moments {
-  static constexpr int kInputs = 1, kOutputs = 0, kValues = 1, kSums = 2, kCentre = 0;
+  enum Source { kFirst, kSecond, kThird, kRunningMean, kRunningVar, kSources };
+  static constexpr int kInputs = 1, kOutputs = 0, kValues = 1, kSums = 2, kTotals = 4, kCentre = 0;
   static constexpr bool kHigherOrder = false;
 
-  void* running_mean;
-  void* running_var;
+  ChannelValue running_mean, running_var;
   double momentum;
 
-  template <class Format>
-  static TANHEXP_INLINE typename Format::Real element(const Problem& problem, Channel channel, int row_64ths,
-                                                      int inner_64ths) {
-    const Geometry& shape = problem.geometry;
-    const auto* x = static_cast<const typename Format::Stored*>(problem.inputs[0].data);
-    const int64_t row = channel.sample * shape.outer + (shape.outer * row_64ths >> 6);
-    const int64_t column = channel.index * shape.inner + (shape.inner * inner_64ths >> 6);
-    return Format::widen(x[row * problem.inputs[0].pitch + column]);
+  template <class Reader>
+  TANHEXP_INLINE void read(Reader& reader) const {
+    reader.element(11, 53);
+    reader.element(33, 13);
+    reader.element(55, 35);
+    reader.channel(running_mean);
+    reader.channel(running_var);
   }
 
-  template <class Format, class Real>
-  TANHEXP_INLINE void load_channel(const Problem& problem, Channel channel, Real* values) const {
-    const Real first = element<Format>(problem, channel, 11, 53);
-    const Real second = element<Format>(problem, channel, 33, 13);
-    const Real third = element<Format>(problem, channel, 55, 35);
+  template <class Real>
+  TANHEXP_INLINE void derive(const Real* sources, Real* values) const {
+    const Real first = sources[kFirst], second = sources[kSecond], third = sources[kThird];
     const Real low = first < second ? first : second, high = first < second ? second : first;
-    values[0] = third < low ? low : third > high ? high : third;
+    const Real capped = third > high ? high : third;
+    values[0] = third < low ? low : capped;
   }
 
   template <class Math, class V>
@@ -173,22 +207,16 @@ struct Moments {
     sums[1] = Math::fma(deviation, deviation, sums[1]);
   }
 
-  template <class Format>
-  TANHEXP_INLINE void finish(const Problem& problem, Channel channel, double* sums) const {
-    using Real = typename Format::Real;
+  template <class Real>
+  TANHEXP_INLINE void finish(const Geometry& shape, const Real* sources, double* sums) const {
     Real pivot;
-    load_channel<Format>(problem, channel, &pivot);
-    const double count = static_cast<double>(problem.geometry.per_channel());
+    derive(sources, &pivot);
+    const double count = static_cast<double>(shape.per_channel());
     const double shift = sums[0] / count, var = sums[1] / count - shift * shift;
     sums[0] = pivot + shift;
     sums[1] = var < 0 ? 0 : var;
-    if (!running_mean) return;
-    const auto update = [&](void* running, double observed) {
-      Real& statistic = static_cast<Real*>(running)[channel.index];
-      statistic = static_cast<Real>((1 - momentum) * statistic + momentum * observed);
-    };
-    update(running_mean, sums[0]);
-    update(running_var, sums[1] * count / (count - 1));
+    sums[2] = (1 - momentum) * sources[kRunningMean] + momentum * sums[0];
+    sums[3] = (1 - momentum) * sources[kRunningVar] + momentum * (sums[1] * (count / (count - 1)));
   }
 };
 

@@ -1,5 +1,5 @@
-// Runs the CUDA passes on the host and compares them with the oracle. tests/test_emulation.py gives the
-// arguments, each as name=number. It prints the first wrong result and exits with 1.
+// Runs the CUDA passes on the host and compares them with the oracle. test_emulation.py gives the
+// arguments, each as name=number. The driver prints the first wrong result and exits with 1.
 
 #include <cstdio>
 #include <map>
@@ -8,6 +8,7 @@
 
 #include "cases.h"
 #include "cuda/context.h"
+#include "cuda/divisor.h"
 #include "tensors.h"
 
 using namespace tanhexp;
@@ -16,7 +17,7 @@ using oracle::Bounded;
 namespace {
 
 std::map<std::string, int64_t> options;
-Type type, real;
+Type type, real, parameter;  // Of the full-size tensors, of the arithmetic, and of the per-channel tensors.
 std::mt19937_64 generator;
 const char* pass_name = "";
 
@@ -40,11 +41,19 @@ void expect(const char* what, int64_t index, Exact actual, Bounded expected, con
 }
 
 // Returns the bytes of the partial sums.
-size_t run(const AnyPass& pass, const Problem& problem) {
+template <class... Work>
+size_t run(const Work&... work) {
   std::vector<unsigned char> scratch;
   const auto allocate = [&](size_t bytes) { return scratch.assign(bytes, 0xff), scratch.data(); };
-  cuda::run(pass, problem, {nullptr, static_cast<int>(options.at("multiprocessors")), allocate});
+  cuda::run(work..., {nullptr, static_cast<int>(options.at("multiprocessors")), allocate});
   return scratch.size();
+}
+
+// A total is rounded to the arithmetic type, and then to the parameter's.
+void expect_rounded(const char* what, int64_t index, Exact actual, Bounded expected) {
+  expected.error += real.ulp(std::abs(expected.value) + expected.error) / 2;
+  if (std::isinf(actual) && std::abs(expected.value) + expected.error > real.largest) return;
+  expect(what, index, actual, expected, parameter);
 }
 
 // The leading 16 bits are given, and any others are random.
@@ -77,15 +86,45 @@ class ShapeCheck {
   }
 
   void run_every_pass() {
-    const auto of = [](Tensor& values) { return ChannelValue{values.operand().data, 1, 0}; };
-    PassArguments given{{of(alpha_), of(a_)},
-                        {of(weight_), of(bias_), of(mean_), of(var_), kEps, groups_, group_size_},
-                        {of(dz_sum_), of(dz_normalised_sum_), of(weight_), kCount},
-                        dz_is_scaled_};
-    if (shape_.samples == 1 && shape_.per_channel() > 1) {
-      given.moments = {running_mean_.operand().data, running_var_.operand().data, kMomentum};
-    }
+    const PassArguments given{
+        {alpha_.as_values(), a_.as_values()},
+        {weight_.as_values(), bias_.as_values(), mean_.as_values(), var_.as_values(), kEps},
+        {dz_sum_.as_values(), dz_normalised_sum_.as_values(), sums_are_weighted_, kCount},
+        dz_is_scaled_,
+        {running_mean_.as_values(), running_var_.as_values(), kMomentum}};
     for (const Case& each : cases_of(AllPasses{}, given)) check(each);
+  }
+
+  // Folds one total for each channel of each sample in every way, all in one launch.
+  void run_folds() {
+    pass_name = "folds";
+    const int64_t samples = shape_.samples;
+    Tensor terms(real, 1, samples * channels_);
+    for (int64_t i = 0; i < samples * channels_; ++i) terms.set(i, draw(-1, 1));
+    Tensor of_channels = per_channel(channels_), of_groups = per_channel(all_groups_),
+           of_all = per_channel(1);
+    const void* data = terms.operand().data;
+    const ChannelValue one = ChannelValue::constant(1);
+    run(Folds{real.dtype,
+              3,
+              {{data, {samples, channels_, 1}, one, of_channels.as_output()},
+               {data, {1, groups_, group_size_, samples}, weight_.as_values(), of_groups.as_output()},
+               {data, {1, 1, samples * channels_}, one, of_all.as_output()}}});
+
+    const auto check = [&](const char* what, const Tensor& actual, int64_t count, auto result_of,
+                           bool weighted) {
+      std::vector<Bounded> sums(count);
+      for (int64_t i = 0; i < samples * channels_; ++i) {
+        const Exact term = terms[i] * (weighted ? weight_[i % channels_] : 1);
+        sums[result_of(i)].value += term;
+        sums[result_of(i)].error += (real.ulp(1) + 1e-14) * std::abs(term);
+      }
+      for (int64_t i = 0; i < count; ++i) expect_rounded(what, i, actual[i], sums[i]);
+      require(actual.gaps_are_untouched(), "a gap was written");
+    };
+    check("sum of channel", of_channels, channels_, [&](int64_t i) { return i % channels_; }, false);
+    check("sum of group", of_groups, all_groups_, [&](int64_t i) { return i / group_size_; }, true);
+    check("sum of all", of_all, 1, [](int64_t) { return 0; }, false);
   }
 
  private:
@@ -96,17 +135,22 @@ class ShapeCheck {
             options.at(name + "_offset")};
   }
 
+  static Tensor per_channel(int64_t count) { return {parameter, count, 1, options.at("parameter_gap")}; }
+
+  // The values are ones that the arithmetic type holds exactly.
   static Tensor drawn(int64_t count, double low, double high) {
-    Tensor values(real, 1, count);
-    for (int64_t i = 0; i < count; ++i) values.set(i, draw(low, high));
+    Tensor values = per_channel(count);
+    for (int64_t i = 0; i < count; ++i) values.set(i, real.decode(real.encode(draw(low, high))));
     return values;
   }
 
   void check(const Case& each) {
     pass_name = each.name;
     Problem problem{type.dtype, shape_};
+    problem.group_size = group_size_;
     std::vector<Tensor> outputs(each.outputs, full_size("output"));
     std::vector<Tensor> totals(each.sums, Tensor(real, shape_.samples, shape_.channels));
+    std::vector<Tensor> rounded(each.sums, per_channel(shape_.samples * channels_));
     const int64_t absent_outputs = options.at("absent_outputs"), absent_totals = options.at("absent_totals");
     for (int k = 0; k < kMaxInputs; ++k) problem.inputs[k] = inputs_[k].operand();
     if (options.at("in_place") && each.outputs > 0) problem.inputs[0] = (outputs[0] = inputs_[0]).operand();
@@ -114,7 +158,13 @@ class ShapeCheck {
       if (!(absent_outputs >> k & 1)) problem.outputs[k] = outputs[k].operand();
     }
     for (int k = 0; k < each.sums; ++k) {
-      if (!(absent_totals >> k & 1)) problem.totals[k] = totals[k].operand().data;
+      if (!(absent_totals >> k & 1)) problem.totals[k].wide = totals[k].operand().data;
+      if (options.at("rounded_totals") >> k & 1) problem.totals[k].rounded = rounded[k].as_output();
+    }
+    const bool moments = each.description.kind == Description::kMoments;
+    if (moments && updates_running_) {
+      problem.totals[2].rounded = running_mean_.as_output();
+      problem.totals[3].rounded = running_var_.as_output();
     }
 
     const size_t partial_bytes = run(each.pass, problem), allowance = 8192 * options.at("multiprocessors");
@@ -124,11 +174,12 @@ class ShapeCheck {
 
     for (int64_t n = 0; n < shape_.samples * shape_.channels; ++n) {
       const Channel channel{n / shape_.channels, n % shape_.channels};
-      const bool moments = each.description.kind == Description::kMoments;
       const std::vector<Bounded> sums =
           moments ? check_moments(channel) : check_elements(each, problem, outputs, channel);
       for (size_t k = 0; k < sums.size(); ++k) {
-        if (problem.totals[k]) expect("total of channel", n, totals[k][n], sums[k], real);
+        if (problem.totals[k].wide) expect("total of channel", n, totals[k][n], sums[k], real);
+        if (problem.totals[k].rounded.data)
+          expect_rounded("rounded total of channel", n, rounded[k][n], sums[k]);
       }
     }
   }
@@ -145,7 +196,7 @@ class ShapeCheck {
     const oracle::Arguments arguments{alpha_[c],  a_[c],          bias_[c],
                                       weight_[c], mean_[group],   var_[group],
                                       kEps,       dz_sum_[group], dz_normalised_sum_[group],
-                                      kCount,     dz_is_scaled_};
+                                      kCount,     dz_is_scaled_,  sums_are_weighted_};
     const oracle::Precision precision{real.ulp(1), real.smallest_normal, real.largest, type.bytes == 2};
     std::vector<Bounded> sums(each.sums);
     for (int64_t i = 0; i < shape_.per_channel(); ++i) {
@@ -178,14 +229,14 @@ class ShapeCheck {
     }
     // The sums are taken about one of the elements.
     const Exact mean_error = sum_error_ * spread, var_error = sum_error_ * (var + spread * spread);
-    if (shape_.samples == 1 && count > 1) {
+    if (updates_running_) {
       const auto updated = [](Exact observed) {
         return (1 - kMomentum) * kRunningStart + kMomentum * observed;
       };
       const int64_t c = channel.index;
-      expect("running mean", c, running_mean_[c], {updated(mean), mean_error + real.ulp(2)}, real);
-      expect("running variance", c, running_var_[c],
-             {updated(var * count / (count - 1)), var_error + real.ulp(2)}, real);
+      expect_rounded("running mean", c, running_mean_[c], {updated(mean), mean_error + real.ulp(2)});
+      expect_rounded("running variance", c, running_var_[c],
+                     {updated(var * count / (count - 1)), var_error + real.ulp(2)});
     }
     return {{mean, mean_error}, {var, var_error}};
   }
@@ -195,6 +246,8 @@ class ShapeCheck {
   const int64_t group_size_ = options.at("group_size"), groups_ = shape_.channels / group_size_;
   const int64_t channels_ = shape_.channels, all_groups_ = shape_.samples * groups_;
   const bool extreme_ = options.at("extreme"), dz_is_scaled_ = generator() % 2;
+  const bool sums_are_weighted_ = group_size_ > 1,
+             updates_running_ = shape_.samples == 1 && shape_.per_channel() > 1;
   const Exact sum_error_ = real.bytes == 4 ? 4e-6 : 1e-14;
   std::vector<Tensor> inputs_;
   Tensor alpha_ = drawn(channels_, -1.5, 1.5), a_ = drawn(channels_, -1, 1);
@@ -211,9 +264,9 @@ void print_worst_errors() {
   Tensor x(type, 1, kCount), ones = x, value = x, slope = x, learned_slope = x;
   for (int i = 0; i < kCount; ++i) x.set(i, with_leading_bits(i)), ones.set(i, 1);
   if (type.bytes > 2) x.set(1, INFINITY), x.set(2, -INFINITY);
-  const Coefficients standard{{nullptr, 0, 1}, {nullptr, 0, 0}};
+  const Coefficients standard{ChannelValue::constant(1), ChannelValue::constant(0)};
   const auto run_into = [&](const AnyPass& pass, Tensor& output) {
-    run(pass, {type.dtype, {1, 1, kCount}, {x.operand(), ones.operand()}, {output.operand()}});
+    run(pass, Problem{type.dtype, {1, 1, kCount}, {x.operand(), ones.operand()}, {output.operand()}});
   };
   run_into(Forward<Plain>{{standard}}, value);
   run_into(Backward<Plain, false>{{standard}}, slope);
@@ -236,6 +289,28 @@ void print_worst_errors() {
   std::printf("%.3Lf %.3Lf\n", worst[0], worst[1]);
 }
 
+// No tensor here is large enough to try the divisors on large numbers.
+void check_divisors() {
+  for (unsigned divisor = 1; divisor <= 256; ++divisor) {
+    for (unsigned n = 0; n < 256; ++n) {
+      const auto [quotient, remainder] = cuda::SmallDivisor(divisor).divide(n);
+      require(quotient == n / divisor && remainder == n % divisor, "a wrong small division by", divisor);
+    }
+  }
+  constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
+  const auto of_any_length = [] { return static_cast<int64_t>(generator() >> (1 + generator() % 63)); };
+  for (int i = 0; i < 100'000; ++i) {
+    const int64_t near_power = (int64_t{1} << generator() % 63) + static_cast<int>(generator() % 3) - 1;
+    const int64_t divisor = std::max<int64_t>(1, i % 2 ? of_any_length() : near_power);
+    const int64_t last_multiple = kLargest / divisor * divisor;
+    for (const int64_t n :
+         {of_any_length(), divisor - 1, divisor, last_multiple - 1, last_multiple, kLargest}) {
+      const auto [quotient, remainder] = cuda::Divisor(divisor).divide(n);
+      require(quotient == n / divisor && remainder == n % divisor, "a wrong division by", divisor);
+    }
+  }
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -245,7 +320,16 @@ int main(int count, char** arguments) {
     options[argument.substr(0, equals)] = std::stol(argument.substr(equals + 1));
   }
   type = kTypes[options.at("dtype")], real = type.arithmetic();
+  parameter = kTypes[options.at("parameter_dtype")];
   generator.seed(options.at("seed"));
   cuda::exp2_direction = options.at("exp2_direction"), cuda::tanh_direction = options.at("tanh_direction");
-  options.at("worst_errors") ? print_worst_errors() : ShapeCheck().run_every_pass();
+  if (options.at("worst_errors")) {
+    print_worst_errors();
+  } else if (options.at("divisors")) {
+    check_divisors();
+  } else {
+    ShapeCheck check;
+    check.run_every_pass();
+    check.run_folds();
+  }
 }

@@ -17,18 +17,27 @@ int64_t emulated_launches() { return fibers::grids_run; }
 #pragma GCC visibility pop
 
 namespace tanhexp {
+namespace {
 
-const KernelTraits kCpuTraits = kCudaTraits;
+std::mutex one_grid_at_a_time;
 
-void run_on_cpu(const AnyPass& pass, const Problem& problem) {
-  static std::mutex one_grid_at_a_time;
+template <class... Work>
+void emulate(const Work&... work) {
   const std::lock_guard lock(one_grid_at_a_time);
   std::vector<unsigned char> scratch;
   const auto allocate = [&scratch](size_t bytes) {
     scratch.assign(bytes, 0xff);  // These bytes are NaNs, so that reading what no thread wrote shows.
     return scratch.data();
   };
-  cuda::run(pass, problem, {nullptr, emulated_multiprocessors, allocate});
+  cuda::run(work..., {nullptr, emulated_multiprocessors, allocate});
 }
+
+}  // namespace
+
+const KernelTraits kCpuTraits = kCudaTraits;
+
+void run_on_cpu(const AnyPass& pass, const Problem& problem) { emulate(pass, problem); }
+
+void fold_on_cpu(const Folds& folds) { emulate(folds); }
 
 }  // namespace tanhexp

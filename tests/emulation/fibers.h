@@ -28,7 +28,6 @@ struct Fiber {
 inline Fiber scheduler, of_thread[kMostThreads];
 inline std::function<void()> kernel;
 inline unsigned waiting, barriers_passed;
-inline bool running;
 inline int64_t grids_run;
 
 // swapcontext makes a system call, which would take most of the time. Only AddressSanitizer needs it.
@@ -68,7 +67,6 @@ inline void prepare_fiber(unsigned thread) {
 
 inline void run_block() {
   for (unsigned thread = 0; thread < blockDim.x; ++thread) prepare_fiber(thread);
-  running = true;
   for (barriers_passed = 0;; ++barriers_passed) {
     waiting = 0;
     for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
@@ -77,28 +75,19 @@ inline void run_block() {
     if (waiting == 0) break;
     assert(waiting == blockDim.x);
   }
-  running = false;
 }
 
-// If the first block meets no barrier, the other blocks run as plain calls, which is much quicker.
 inline void run_grid(const std::function<void()>& call, int64_t blocks, int threads) {
   assert(blocks > 0 && blocks < int64_t{1} << 31 && threads <= kMostThreads && threads % 32 == 0);
   ++grids_run;
   kernel = call;
   gridDim.x = blocks, blockDim.x = threads;
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    if (blockIdx.x == 0 || barriers_passed > 0) {
-      run_block();
-    } else {
-      for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) kernel();
-    }
-  }
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) run_block();
 }
 
 }  // namespace fibers
 
 inline void __syncthreads() {
-  assert(fibers::running);
   ++fibers::waiting;
   fibers::switch_fibers(fibers::of_thread[threadIdx.x], fibers::scheduler);
 }

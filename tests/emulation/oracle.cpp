@@ -96,7 +96,8 @@ Expected expected(const Description& pass, const Precision& precision, const Arg
   const Bounded inverse_deviation{inverse, 2 * epsilon * inverse}, scale = given.weight * inverse_deviation;
   const Bounded normalised = (x - Bounded{given.mean}) * inverse_deviation;
   const auto through_statistics = [&] {
-    return 1 / given.count * scale * (Bounded{given.dz_sum} + given.dz_normalised_sum * normalised);
+    const Bounded factor = given.sums_are_weighted ? inverse_deviation : scale;
+    return 1 / given.count * factor * (Bounded{given.dz_sum} + given.dz_normalised_sum * normalised);
   };
   if (pass.kind == Description::kDxFromDz) {
     output((given.dz_is_scaled ? second : second * scale) - through_statistics());

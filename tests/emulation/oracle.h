@@ -29,7 +29,7 @@ struct Description {
 struct Arguments {
   Exact alpha, a, bias, weight, mean, var, eps;
   Exact dz_sum, dz_normalised_sum, count;
-  bool dz_is_scaled;
+  bool dz_is_scaled, sums_are_weighted;
 };
 
 // An element's outputs, and its terms of the channel's sums.

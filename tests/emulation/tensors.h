@@ -1,4 +1,5 @@
-// Buffers of any dtype. Each is exactly as long as its tensor, so that AddressSanitizer sees a stray access.
+// Buffers of any dtype. Each buffer is exactly as long as its tensor, so that AddressSanitizer sees a stray
+// access.
 #pragma once
 
 #include <cstring>
@@ -60,6 +61,10 @@ class Tensor {
         bytes_((offset + rows * pitch_ - gap) * type.bytes, kNaNByte) {}
 
   Operand operand() { return {bytes_.data() + offset_ * type_.bytes, pitch_}; }
+
+  // These two take a tensor of one column.
+  ChannelValue as_values() { return ChannelValue::in_memory(operand().data, pitch_, type_.dtype); }
+  ChannelOutput as_output() { return {operand().data, pitch_, type_.dtype}; }
 
   // Elements are counted without the gaps.
   Exact operator[](int64_t i) const {

@@ -7,25 +7,27 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
+
+from tanhexp_cuda._bounds import BOUNDS
+
+# The driver has its own copy of the kernels, which takes a while to compile.
+pytestmark = [pytest.mark.slow, pytest.mark.not_emulated]
 
 EMULATION = Path(__file__).parent
-# In the order of DType.
-FORMATS = {
-    "float16": "HalfFormat<Float16>",
-    "bfloat16": "HalfFormat<BFloat16>",
-    "float32": "WideFormat<float>",
-    "float64": "WideFormat<double>",
-}
-PROMISED_ULP = {"float16": (1, 1), "bfloat16": (1, 1), "float32": (5, 12), "float64": (5, 12)}
+CSRC = EMULATION.parents[1] / "csrc"
+DTYPES = ["float16", "bfloat16", "float32", "float64"]  # In the order of DType.
 TENSORS = "x", "second", "third", "output"
 
 # A gap lies between a tensor's rows, and an offset between an aligned address and its first element.
-# absent_outputs and absent_totals have a bit for each that nobody asked for.
+# absent_outputs and absent_totals have a bit for each that nobody asked for, and rounded_totals has one for
+# each total that also goes to a parameter.
 DEFAULTS = {
     **dict.fromkeys(["samples", "outer", "channels", "inner", "group_size", "multiprocessors"], 1),
     **{f"{tensor}_{distance}": 0 for tensor in TENSORS for distance in ("gap", "offset")},
     **dict.fromkeys(["absent_outputs", "absent_totals", "in_place", "extreme", "worst_errors"], 0),
-    **dict.fromkeys(["exp2_direction", "tanh_direction", "seed"], 0),
+    **dict.fromkeys(["exp2_direction", "tanh_direction", "seed", "divisors", "parameter_gap"], 0),
+    "rounded_totals": 0b0110,
 }
 
 
@@ -68,6 +70,9 @@ SHAPES = {
     "three channels, in rows that cannot be joined": {"outer": 1001, "channels": 3},
     "small planes": {"outer": 35, "channels": 8, "inner": 49, "multiprocessors": 2},
     "small planes, a batch of two": {"outer": 2, "channels": 70, "inner": 25},
+    "small planes, several tiles in a block": {"outer": 33, "channels": 40, "inner": 11},
+    "planes wider than a tile": {"outer": 33, "channels": 3, "inner": 136},
+    "channels last, in tiles of the full width": {"outer": 260, "channels": 256},
     "one wide row": {"channels": 1031},
     "columns with gaps": dict(outer=70, channels=58, **every("gap", 58), **every("offset", 1)),
     "GroupNorm": {"samples": 2, "channels": 4, "inner": 1100, "group_size": 2, "multiprocessors": 2},
@@ -88,20 +93,17 @@ SHAPES = {
 def emulate(tmp_path_factory):
     folder = tmp_path_factory.mktemp("emulation")
     sanitize = "-fsanitize=address"
-    compiler = ["g++", "-std=c++20", f"-I{EMULATION}", f"-I{EMULATION.parents[1] / 'csrc'}"]
-    objects = [folder / f"{name}.o" for name in FORMATS]
-    for (name, storage), target in zip(FORMATS.items(), objects, strict=True):
-        defines = f"-DRUN=run_{name}", f"-DFORMAT={storage}"
-        subprocess.run(
-            [*compiler, sanitize, *defines, "-c", EMULATION / "kernels.cpp", "-o", target], check=True
-        )
-    for name in "driver", "oracle":
-        objects.append(folder / f"{name}.o")
-        subprocess.run([*compiler, "-O2", "-c", EMULATION / f"{name}.cpp", "-o", objects[-1]], check=True)
-    subprocess.run([*compiler, sanitize, *objects, "-o", folder / "driver"], check=True)
+    compiler = [*os.environ.get("CXX", "g++").split(), "-std=c++20", f"-I{EMULATION}", f"-I{CSRC}"]
+    flags_by_source = {CSRC / "cuda" / f"{dtype}.cu": [sanitize, "-xc++"] for dtype in DTYPES}
+    flags_by_source |= {EMULATION / "driver.cpp": ["-O1"], EMULATION / "oracle.cpp": ["-O2"]}
+    for source, flags in flags_by_source.items():
+        subprocess.run([*compiler, *flags, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
+    subprocess.run([*compiler, sanitize, *folder.glob("*.o"), "-o", folder / "driver"], check=True)
 
-    def run(dtype, **options):
-        options = DEFAULTS | options | {"dtype": list(FORMATS).index(dtype)}
+    def run(dtype, parameter_dtype=None, **options):
+        parameter_dtype = parameter_dtype or ("float64" if dtype == "float64" else "float32")
+        dtypes = {"dtype": DTYPES.index(dtype), "parameter_dtype": DTYPES.index(parameter_dtype)}
+        options = DEFAULTS | options | dtypes
         arguments = [f"{name}={number}" for name, number in options.items()]
         result = subprocess.run([folder / "driver", *arguments], capture_output=True, text=True)
         assert result.returncode == 0, f"{' '.join(arguments)}\n{result.stdout}{result.stderr}"
@@ -110,13 +112,25 @@ def emulate(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 @pytest.mark.parametrize("name", SHAPES)
 def test_every_pass(emulate, name, dtype):
+    """float16 differs from bfloat16 only in its conversions, which the other tests cover."""
     emulate(dtype, **SHAPES[name])
 
 
-@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("parameter_dtype", DTYPES)
+def test_strided_parameters_of_any_dtype(emulate, parameter_dtype, dtype):
+    for shape in {"inner": 70}, {"outer": 3, "channels": 5, "inner": 9}, {"outer": 40, "channels": 8}:
+        emulate(dtype, parameter_dtype, parameter_gap=2, rounded_totals=0b1111, absent_totals=0b0101, **shape)
+
+
+def test_divisors_are_exact(emulate):
+    emulate("float32", divisors=1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("direction", [-1, 1])
 def test_every_pass_at_extreme_inputs(emulate, direction, dtype):
     """Each element is a channel of its own, so that no total is a sum."""
@@ -130,13 +144,14 @@ def test_every_pass_at_extreme_inputs(emulate, direction, dtype):
     )
 
 
-@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_promised_ulp_with_the_worst_hardware_error(emulate, dtype):
     """The halves get every input."""
     for exp2, tanh in itertools.product([-1, 1], repeat=2):
         worst = emulate(dtype, worst_errors=1, exp2_direction=exp2, tanh_direction=tanh).split()
         print(dtype, exp2, tanh, *worst)
-        for error, promised in zip(worst, PROMISED_ULP[dtype], strict=True):
+        bounds = BOUNDS[getattr(torch, dtype)]
+        for error, promised in zip(worst, (bounds.value_ulp, bounds.slope_ulp), strict=True):
             assert float(error) <= promised
 
 
@@ -160,10 +175,13 @@ def random_shape(draw, most_elements):
         "absent_outputs": draw.choice([0, draw.randrange(4)]),
         "absent_totals": draw.choice([0, draw.randrange(16)]),
         "in_place": draw.randrange(2),
+        "rounded_totals": draw.randrange(16),
+        "parameter_dtype": draw.choice(DTYPES),
+        "parameter_gap": draw.choice([0, 0, 1]),
     }
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TANHEXP_EMULATED_SHAPES", 12))))
 def test_every_pass_on_a_random_shape(emulate, seed):
-    dtype = list(FORMATS)[seed % len(FORMATS)]
+    dtype = DTYPES[seed % len(DTYPES)]
     emulate(dtype, seed=seed, **random_shape(random.Random(seed), 20_000))

@@ -17,6 +17,8 @@
 namespace tanhexp::cuda {
 
 struct Float16 {
+  static constexpr DType kDType = DType::kFloat16;
+
   static float low(uint32_t pair) { return std::bit_cast<_Float16>(uint16_t(pair)); }
   static float high(uint32_t pair) { return low(pair >> 16); }
   static uint32_t round(float x) { return std::bit_cast<uint16_t>(_Float16(x)); }
@@ -24,6 +26,8 @@ struct Float16 {
 };
 
 struct BFloat16 {
+  static constexpr DType kDType = DType::kBFloat16;
+
   static float low(uint32_t pair) { return std::bit_cast<float>(pair << 16); }
   static float high(uint32_t pair) { return low(pair >> 16); }
   static uint32_t pair(float low, float high) { return round(low) | round(high) << 16; }
@@ -71,6 +75,10 @@ template <class T>
 T& in_global_memory(uintptr_t address) {
   assert(address % sizeof(T) == 0);
   return *reinterpret_cast<T*>(address);
+}
+
+inline uint64_t high_half_of_product(uint64_t a, uint64_t b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
 }
 
 inline int opaque(int number) { return number; }
