@@ -52,7 +52,7 @@ def spoil(monkeypatch, change, name="tanhexp"):
 
 @pytest.mark.slow
 def test_it_passes_and_names_what_runs(device):
-    # Emulated, the large layouts would take ten minutes. The next test runs them for one op.
+    # Emulated, the large layouts would take several minutes. The next test runs them for one op.
     shorten = "from tanhexp_cuda._self_check import calls; calls.LARGE_LAYOUTS = ()\n"
     code = (
         "import runpy, sys, torch, tanhexp_cuda\n"
