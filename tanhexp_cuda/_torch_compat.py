@@ -194,10 +194,6 @@ def hide_from_selective_checkpointing(pack: Any, outer_hooks: object) -> None:
     pack._checkpoint_internal, pack._user_hooks = True, outer_hooks
 
 
-def was_compiled_in_place(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None
-
-
 def is_in_backward() -> bool:
     return _current_graph_task_id() != -1
 
@@ -227,9 +223,6 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-CHILDREN_ATTRIBUTE = "_modules"  # For recognising it in a model's source.
-
-
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     """The module's own table. `named_children()` skips a second attribute that holds the same child."""
     table = module._modules
@@ -239,17 +232,6 @@ def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own table."""
     return module._buffers
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` runs a hook, its own or a global one."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or _has_any_global_hook()
-    )
 
 
 def call_runs_more_than_forward(module: nn.Module) -> bool:
@@ -266,11 +248,10 @@ def call_runs_more_than_forward(module: nn.Module) -> bool:
 
 def stored_tensor(module: nn.Module, name: str) -> Any:
     """`getattr` for a name that the class does not define, without the slow lookup that fails first."""
-    if name not in module.__dict__:
-        if name in module._parameters:
-            return module._parameters[name]
-        if name in module._buffers:
-            return module._buffers[name]
+    if name not in module.__dict__ and (
+        name in (table := module._parameters) or name in (table := module._buffers)  # type: ignore[assignment]
+    ):
+        return table[name]
     return getattr(module, name)
 
 
