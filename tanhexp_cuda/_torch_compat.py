@@ -48,6 +48,8 @@ _top_saved_tensors_hooks = _private("torch._C._autograd:_top_saved_tensors_defau
 _has_any_global_hook = _private("torch.nn.modules.module:_has_any_global_hook")
 # A context in which the `__torch_function__` of tensor subclasses is not called.
 without_subclass_overrides = _private("torch._C:DisableTorchFunctionSubclass")
+# Raises if a one-element tensor is false. A GPU reports the failure later, so the host does not wait.
+assert_on_device: Callable[[Tensor, str], None] = _private("torch:_assert_async")
 
 _EVAL_FRAME = "torch._C._dynamo.eval_frame"
 _set_code_exec_strategy = _private(f"{_EVAL_FRAME}:set_code_exec_strategy")
