@@ -1,0 +1,1 @@
+"""Counts the CUDA kernels' machine instructions, with no GPU."""
