@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ._channels import is_distributed
 from ._layers.activations import ActivationCall
 from ._layers.known import ACTIVATION, forward_name, is_customised, may_fuse
-from ._layers.norms import PATCHED, norm_named
+from ._layers.norms import norm_named
 from .modules import Activation
 
 
@@ -44,7 +44,8 @@ class BatchNormTanhExp(nn.Module):
         fits = norm_call.obstacle is None and norm_call.takes_activation(call)
         if fits and (residual is None or norm_call.takes_residual(residual)):
             return norm_call.run_with(call, residual)
-        return call.run(_sum(norm_call.run_alone(), residual), is_private=norm_call.obstacle != PATCHED)
+        call.x_is_private = norm_call.gives_a_new_tensor()
+        return call.run(_sum(norm_call.run_alone(), residual))
 
 
 def _sum(y: Tensor, residual: Tensor | None) -> Tensor:

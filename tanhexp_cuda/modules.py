@@ -85,7 +85,7 @@ class Activation(TanhExpBase):
 
     # The argument has nn.ReLU's name, for models that pass it by keyword.
     def forward(self, input: Tensor) -> Tensor:
-        if observers:
+        if observers:  # `summary` is running.
             return ActivationCall(self, self.alpha, self.a, self.dim, self.inplace).run(input)
         return tanhexp(input, self.alpha, self.a, dim=self.dim, inplace=self.inplace)
 

@@ -13,6 +13,8 @@ from .observing import note, observers
 class ActivationCall:
     """What an activation was given besides its input, read once, and what an observer learns of the call."""
 
+    bias: Tensor | None = None  # of the convolution `layer`, along dimension 1
+    x_is_private = False  # whether nothing else can see the input
     fused_with: tuple[str, ...] = ()  # some of "norm", "residual", "gate" and "bias"
     layer: nn.Module | None = None  # the norm or convolution that the call was fused with
     reason: str | None = None  # why the call ran alone, where that is known
@@ -39,9 +41,8 @@ class ActivationCall:
         # Unfused, an input with no gradient is not saved, so the caller may still overwrite it.
         return "only the other factor needs a gradient" if up.requires_grad > x.requires_grad else None
 
-    def run(self, x: Tensor, is_private: bool = False, bias: Any = None, layer: Any = None) -> Tensor:
-        """Runs alone, or with the bias of the convolution `layer`."""
+    def run(self, x: Tensor) -> Tensor:
         # If nothing else sees x, overwriting it only saves memory, and under autograd would cost a copy.
-        inplace = self.inplace and not (is_private and torch.is_grad_enabled())
+        inplace, bias = self.inplace and not (self.x_is_private and torch.is_grad_enabled()), self.bias
         y = tanhexp(x, self.alpha, self.a, dim=self.dim if bias is None else 1, bias=bias, inplace=inplace)
-        return note(self, x, y, () if bias is None else ("bias",), layer) if observers else y
+        return note(self, x, y, () if bias is None else ("bias",), self.layer) if observers else y

@@ -26,8 +26,9 @@ EXCLUDED = "_excluded_from_fuse"  # An attribute of instances, so pickles hold t
 
 ACTIVATION = "tanhexp_cuda.modules.Activation.forward"
 PER_CALL = "tanhexp_cuda.per_call.PerCall.forward"
-# These change nothing and return a new tensor. A subclass might compute its weight with any code.
-PURE = {
+# These layers change nothing and return a new tensor, whereas a subclass might compute its weight with any
+# code. Each has the name of its `forward`, and of the function that it calls.
+PURE: dict[type, tuple[str, str]] = {
     kind: (f"{kind.__module__}.{kind.__name__}.forward", kind.__name__.lower())
     for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 }
@@ -108,14 +109,15 @@ def _is_forward_of(kind: type, function: Any) -> bool:
     return function is inspect.getattr_static(kind, "forward")
 
 
-def is_pure(layer: nn.Module, name: str) -> bool:
-    """For a layer of a class in `PURE`, whether nothing on the way to PyTorch's op has been patched."""
-    own_name, function = PURE[type(layer)]
-    if name != own_name or not is_unpatched(getattr(F, function)):
-        return False
-    return function == "linear" or full_name(getattr(convolve_method(layer), "__func__", None)).startswith(
-        "torch."
-    )
+def pure_function(layer: nn.Module, kind: type, name: str) -> Any:
+    """What a layer in `PURE` passes its input, weight and bias to, or None if anything has been patched."""
+    own_name, function = PURE[kind]
+    if name != own_name or type(getattr(F, function)) is not BuiltinFunctionType:
+        return None
+    if kind is nn.Linear:
+        return F.linear
+    method = convolve_method(layer)
+    return method if full_name(getattr(method, "__func__", None)).startswith("torch.") else None
 
 
 def returns_its_input(layer: Any, name: str) -> bool:
@@ -139,12 +141,13 @@ def _only_carries_metadata(kind: Any) -> bool:
 
 def input_obstacle(x: Any) -> str | None:
     """Why no fused op takes `x`, or None."""
-    if not is_ordinary(x):
+    if type(x) is not Tensor and not is_ordinary(x):
         return f"its input is a {type(x).__name__}, which may give ops a meaning of its own"
-    if x.layout != torch.strided or x.is_nested or not x.is_floating_point():
+    if x.layout is not torch.strided or x.is_nested or not x.is_floating_point():
         return "its input is sparse, nested or not floating-point"
     # With no kernels, PyTorch's own layers followed by the activation are faster than the fused function.
-    return None if x.device.type in loader.KERNEL_DEVICES else "this device has no kernels"
+    device_type = "cpu" if x.is_cpu else "cuda" if x.is_cuda else None  # `device.type` is slower.
+    return None if device_type in loader.KERNEL_DEVICES else "this device has no kernels"
 
 
 def can_combine(x: Tensor, dtype: torch.dtype, other: Any) -> bool:

@@ -11,7 +11,7 @@ from .._native.traits import traits_of
 from .._torch_compat import BATCH_NORM_FORWARD, INSTANCE_NORM_FORWARD, check_input_rank, stored_tensor
 from ..functional import batch_norm_tanhexp, group_norm_tanhexp
 from .activations import ActivationCall
-from .known import can_combine, forward_name, input_obstacle, is_unpatched
+from .known import can_combine, forward_name, input_obstacle, is_ordinary, is_unpatched
 from .observing import note, observers
 
 _BATCHED_RANKS = ((nn.InstanceNorm1d, 3), (nn.InstanceNorm2d, 4), (nn.InstanceNorm3d, 5))
@@ -19,7 +19,7 @@ _TORCH_CLASSES = {nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNo
 _TENSOR_NAMES = ("weight", "bias", "running_mean", "running_var")
 # A norm that might raise runs at once, so that the traceback shows the line of its call.
 _UNUSUAL = "the norm's input has an unusual rank, size, dtype or device"
-PATCHED = "PyTorch's function for the norm has been patched"
+_PATCHED = "PyTorch's function for the norm has been patched"
 
 
 class NormCall:
@@ -36,7 +36,7 @@ class NormCall:
     def __init__(self, norm: Any, x: Any, forward: Any, is_dtensor: bool = False) -> None:
         self.norm, self.x, self.forward, name = norm, x, forward, self.function
         if name is not None and not is_unpatched(getattr(F, name), getattr(torch, name)):
-            self.obstacle: str | None = PATCHED
+            self.obstacle: str | None = _PATCHED
         elif type(norm) not in _TORCH_CLASSES and any(hasattr(type(norm), key) for key in _TENSOR_NAMES):
             self.obstacle = "the norm computes its weight or bias at each call"
         elif not is_dtensor and (reason := input_obstacle(x)) is not None:
@@ -63,6 +63,9 @@ class NormCall:
         if not call.fits(self.x, 1):
             self.obstacle = "its parameters lie along another dimension than the channels"
         return self.obstacle is None
+
+    def gives_a_new_tensor(self) -> bool:
+        return self.obstacle != _PATCHED and is_ordinary(self.x)
 
     def run_alone(self) -> Tensor:
         return self.forward(self.norm, self.x)
@@ -149,9 +152,9 @@ class _FrozenNormCall(NormCall):
 
     def run_op(self, norm: Any, x: Tensor, alpha: Any, a: Any, residual: Tensor | None) -> Tensor:
         # A copy, because DDP overwrites buffers at each forward, and an earlier backward would refuse them.
-        tensors = torch.stack((norm.running_mean, norm.running_var, self.weight, self.bias))
+        mean, var, weight, bias = torch.stack((norm.running_mean, norm.running_var, self.weight, self.bias))
         eps = getattr(norm, "eps", 1e-5)  # transformers writes this number in `forward`.
-        return batch_norm_tanhexp(x, *tensors, eps=eps, alpha=alpha, a=a, residual=residual)
+        return batch_norm_tanhexp(x, mean, var, weight, bias, eps=eps, alpha=alpha, a=a, residual=residual)
 
 
 def _is_channels_last(x: Tensor) -> bool:

@@ -15,11 +15,12 @@ observers: list[tuple[int, list[Any], Callable[..., None]]] = []
 @contextmanager
 def observed(listener: Callable[..., None] = lambda call, x, y: None) -> Iterator[list[Any]]:
     """Yields a list of this thread's eager `ActivationCall`s. `listener` hears of each as it returns."""
-    observers.append(observer := (get_ident(), [], listener))
+    calls: list[Any] = []
+    observers.append((get_ident(), calls, listener))
     try:
-        yield observer[1]
+        yield calls
     finally:
-        observers[:] = [other for other in observers if other is not observer]
+        observers[:] = [observer for observer in observers if observer[1] is not calls]
 
 
 def note(call: Any, x: Tensor, y: Tensor, fused_with: tuple[str, ...] = (), layer: Any = None) -> Tensor:

@@ -1,6 +1,6 @@
 """`fuse`: give a model's modules methods that join each TanhExp to the layers around it.
 
-`rewrite` edits a method's syntax tree, the edited code calls `chain`, and `classes` puts it on a module.
+`rewrite` edits a method's syntax tree, the edited code calls `chain`, and `classes` gives it to a module.
 """
 
 import warnings

@@ -10,18 +10,20 @@ Four rules keep the results and the errors those of the unfused model:
 import operator
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from .._layers import known
 from .._layers.activations import ActivationCall
 from .._layers.known import full_name, input_obstacle, is_customised, is_ordinary, same_layout
-from .._layers.norms import PATCHED, NormCall, norm_named
+from .._layers.norms import NormCall, norm_named
 from .._native.traits import traits_of
-from .._torch_compat import convolve_method, stored_tensor
+from .._torch_compat import children_of, stored_tensor
 from ..functional import tanhexp
 from .metaclass import FusedType
 from .results import Result, WaitingActivation, WaitingBias, WaitingCast, WaitingNorm, is_private
+
+_MODULE_GETATTR = nn.Module.__getattr__
 
 
 class Chain:
@@ -61,10 +63,19 @@ class Chain:
     def leave(self, value: Any) -> Any:
         """`real`, for what a method returns to code that has no part in this chain."""
         if value is self.waiting and isinstance(value, WaitingNorm) and is_private(value):
-            value.call.obstacle = (
-                "its norm ends a method that is decorated, hooked, or not called as `layer(x)`"
-            )
+            value.call.obstacle = "its norm ends a method that is decorated, hooked or has more arguments"
         return self.real(value)
+
+    def children(self, module: Any) -> Any:
+        """A table that gives `module.child` with no slow, failing lookup first. Empty if it might differ."""
+        kind = type(module)
+        if is_compiling() or getattr(kind, "__getattr__", None) is not _MODULE_GETATTR:
+            return {}
+        names = (table := children_of(module)).keys()
+        for owner in (module, *kind.__mro__):
+            if not names.isdisjoint(owner.__dict__.keys()):
+                return {}
+        return table if kind.__getattribute__ is object.__getattribute__ else {}
 
     def call(self, layer: Any, value: Any) -> Any:
         """`layer(value)`."""
@@ -81,8 +92,8 @@ class Chain:
         if name == known.ACTIVATION:
             call = ActivationCall(layer, layer.alpha, layer.a, layer.dim, layer.inplace)
             return self._activate(call, value)
-        if kind in known.PURE and known.is_pure(layer, name):
-            return self._call_pure(layer, value)
+        if kind in known.PURE and (function := known.pure_function(layer, kind, name)) is not None:
+            return self._call_pure(layer, function, value)
         if (norm_call := norm_named(name)) is not None:
             return self.normalise(norm_call, layer, value, forward)
         if name == known.PER_CALL:
@@ -104,9 +115,7 @@ class Chain:
         if call.obstacle is None:
             self.waiting = WaitingNorm(call, was_private)
             return self.waiting
-        return (
-            Result(call.run_alone()) if call.obstacle != PATCHED and is_ordinary(call.x) else call.run_alone()
-        )
+        return Result(call.run_alone()) if call.gives_a_new_tensor() else call.run_alone()
 
     def add(self, left: Any, right: Any, inplace: bool = False) -> Any:
         """`left + right`, or `left += right`."""
@@ -152,43 +161,41 @@ class Chain:
         waiting.private_in_grad_mode = None
         return waiting
 
-    def _call_pure(self, layer: Any, value: Any) -> Any:
+    def _call_pure(self, layer: Any, function: Any, value: Any) -> Any:
         if value is self.waiting and isinstance(value, WaitingCast) and is_private(value):
-            value = self._take().narrow  # No mode can have changed while it waited, so autocast is still on.
-        if not is_ordinary(x := self.read(value)):
+            value = self._take().x  # No mode can have changed while it waited, so autocast is still on.
+        if type(x := self.read(value)) is not Tensor and not is_ordinary(x):
             return layer(self.real(x))
         weight, bias = stored_tensor(layer, "weight"), stored_tensor(layer, "bias")
-        if type(layer) is nn.Linear:
-            return Result(F.linear(x, weight, bias))
         if bias is None or self.waiting is not None or not _adds_bias_apart(layer, x):
-            return Result(convolve_method(layer)(x, weight, bias))
-        self.waiting = WaitingBias(convolve_method(layer)(x, weight, None), bias, layer)
+            return Result(function(x, weight, bias))
+        self.waiting = WaitingBias(function(x, weight, None), bias, layer)
         return self.waiting
 
     def _activate(self, call: ActivationCall, value: Any) -> Any:
-        was_private, bias, convolution = is_private(value), None, None
+        call.x_is_private = was_private = is_private(value)
         if value is self.waiting and was_private:
             if isinstance(value, WaitingNorm) and value.call.takes_activation(call):
                 result = self._take().run_with(call)
                 self.waiting = result if type(result) is WaitingCast else None
                 return result
             if isinstance(value, WaitingBias) and call.fits(value.x, 1):
-                bias, convolution, value = value.bias, value.convolution, self._take().x
+                call.bias, call.layer, value = value.bias, value.convolution, self._take().x
         x = self.read(value)
-        if (call.inplace and not was_private) or not is_ordinary(x):
-            return call.run(self.real(x), False, bias, convolution)
+        if (call.inplace and not was_private) or (type(x) is not Tensor and not is_ordinary(x)):
+            return call.run(self.real(x))
         if self.may_multiply and input_obstacle(x) is None and call.fits(x, x.dim() - 1):
             if isinstance(self.waiting, WaitingBias):
                 self.settle()  # A gate saves more than a bias does.
             if self.waiting is None:
-                self.waiting = WaitingActivation(call, x, was_private, bias, convolution)
+                self.waiting = WaitingActivation(call, x)
                 return self.waiting
-        return Result(call.run(x, was_private, bias, convolution))
+        return Result(call.run(x))
 
 
 def _adds_bias_apart(layer: Any, x: Tensor) -> bool:
     """Whether PyTorch would add the bias in a pass of its own, along dimension 1."""
-    if not traits_of(x.device).fuses_convolution_bias or x.dim() != len(layer.stride) + 2:
+    if type(layer) is nn.Linear or not traits_of(x.device).fuses_convolution_bias:
         return False
     is_depthwise = layer.groups == layer.in_channels > 1  # Its own kernel adds the bias.
-    return not is_depthwise and input_obstacle(x) is None
+    return x.dim() == len(layer.stride) + 2 and not is_depthwise and input_obstacle(x) is None

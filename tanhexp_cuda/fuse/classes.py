@@ -23,7 +23,7 @@ from .metaclass import metaclass_for, unfused_class
 from .methods import rewritten
 
 # A key names the class's methods, so a patched or reloaded class is rewritten anew. It keeps no class alive.
-_fused_classes: WeakValueDictionary[tuple[Any, ...], type] = WeakValueDictionary()
+_fused_classes: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
 def fused_class(kind: Any) -> Any:

@@ -1,5 +1,6 @@
 """What rewritten code holds in place of a layer's output, and how a step that waited then runs."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.compiler import is_compiling
 
 from .._channels import cast
 from .._layers.activations import ActivationCall
+from .._layers.known import PLAIN_TYPES
 from .._layers.observing import note
 from .._torch_compat import version_of
 from ..functional import tanhexp_glu
@@ -29,9 +31,12 @@ class Result:
     A subclass is a step that waits: `tensor` is None until its `run_alone` has been called.
     """
 
+    run_alone: Any
+
     def __init__(self, tensor: Any = None) -> None:
         self.tensor = tensor
-        # None once the tensor has been read. Under `no_grad`, `y += z` keeps the graph of a `y` made earlier.
+        # None once the tensor has been read. The mode matters because under `no_grad`, `y += z` keeps the
+        # graph of a `y` that was made earlier.
         self.private_in_grad_mode: bool | None = torch.is_grad_enabled()
 
     def read(self) -> Any:
@@ -40,16 +45,19 @@ class Result:
             self.tensor = self.run_alone()
         return self.tensor
 
-    def __getattr__(self, name: str) -> Any:
-        """Only a debugger meets a `Result`, and `p y.shape` should work there."""
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(f"{self!r} has no attribute {name!r}")
-        if self.tensor is None and self.private_in_grad_mode is None:
-            raise AttributeError("fuse never stored this tensor: stop a line earlier, or unfuse(model)")
-        return getattr(self.read(), name)
-
     def __repr__(self) -> str:
         return "<a layer's output in a fused method: call .read() for the tensor>"
+
+
+def _read_in_a_debugger(name: str, result: Result) -> Any:
+    if result.tensor is None and result.private_in_grad_mode is None:
+        raise AttributeError("fuse never stored this tensor: stop a line earlier, or unfuse(model)")
+    return getattr(result.read(), name)
+
+
+# Only a debugger meets a `Result`, and `p y.shape` should work there. `__getattr__` would slow every lookup.
+for _name in (name for name in dir(Tensor) if not name.startswith("_")):
+    setattr(Result, _name, property(partial(_read_in_a_debugger, _name)))
 
 
 def is_private(value: Any) -> bool:
@@ -60,13 +68,13 @@ def is_private(value: Any) -> bool:
 class WaitingCast(Result):
     """An output in autocast's dtype, which is wider unfused. A convolution would only narrow it again."""
 
-    def __init__(self, narrow: Tensor, wide_dtype: torch.dtype) -> None:
+    def __init__(self, x: Any, wide_dtype: torch.dtype) -> None:
+        self.x, self.wide_dtype = x, wide_dtype
         super().__init__()
-        self.narrow, self.wide_dtype = narrow, wide_dtype
 
     def run_alone(self) -> Tensor:
-        narrow, self.narrow = self.narrow, None
-        return narrow.to(self.wide_dtype)
+        x, self.x = self.x, None
+        return x.to(self.wide_dtype)
 
 
 class WaitingBias(Result):
@@ -86,14 +94,8 @@ class WaitingActivation(Result):
 
     versions: list[int] | None = None
 
-    def __init__(self, call: ActivationCall, x: Any, x_is_private: bool, bias: Any, convolution: Any) -> None:
-        self.call, self.x, self.x_is_private, self.bias, self.convolution = (
-            call,
-            x,
-            x_is_private,
-            bias,
-            convolution,
-        )
+    def __init__(self, call: ActivationCall, x: Any) -> None:
+        self.call, self.x = call, x
         super().__init__()
 
     def run_alone(self) -> Tensor:
@@ -102,7 +104,7 @@ class WaitingActivation(Result):
             self.versions = self._versions()  # Backward holds x anyway.
         else:
             self.x = None
-        return self.call.run(x, self.x_is_private, self.bias, self.convolution)
+        return self.call.run(x)
 
     def read(self) -> Any:
         y, self.x = super().read(), None
@@ -113,12 +115,12 @@ class WaitingActivation(Result):
         return is_private(self) and self.versions is not None and self.versions == self._versions()
 
     def run_as_gate(self, up: Tensor, up_is_first: bool = False) -> Result:
-        x, self.x = self.x if self.bias is None else _with_bias(self.x, self.bias), None
+        x, self.x = self.x if self.call.bias is None else _with_bias(self.x, self.call.bias), None
         y = note(self.call, x, tanhexp_glu(x, up, alpha=self.call.alpha, a=self.call.a), ("gate",))
         return Result(_with_metadata_of(up, y) if up_is_first else y)
 
     def _versions(self) -> list[int]:
-        inputs = self.x, self.call.alpha, self.call.a, self.bias
+        inputs = self.x, self.call.alpha, self.call.a, self.call.bias
         return [version_of(value) for value in inputs if isinstance(value, Tensor)]
 
 
@@ -128,20 +130,14 @@ class WaitingNorm(Result):
 
     def __init__(self, call: Any, x_is_private: bool) -> None:
         self.call, self.x_is_private = call, x_is_private
-        self.tensor, self.private_in_grad_mode = None, torch.is_grad_enabled()
+        super().__init__()
 
     def run_alone(self) -> Tensor:
         y, residual = self.call.run_alone(), self.residual
         self.call = self.residual = None
-        if residual is None:
-            return y
-        return (
-            y.add_(residual)
-            if self.adds_in_place
-            else residual + y
-            if self.residual_is_first
-            else y + residual
-        )
+        if residual is None or self.adds_in_place:
+            return y if residual is None else y.add_(residual)
+        return residual + y if self.residual_is_first else y + residual
 
     def run_with(self, activation: ActivationCall) -> Result:
         call, x, residual = self.call, self.call.x, self.residual
@@ -152,9 +148,8 @@ class WaitingNorm(Result):
             # caller could still overwrite them.
             norm_has_backward = x.requires_grad or _any_gradient(call.weight, call.bias)
             if norm_has_backward or _any_gradient(residual, activation.alpha, activation.a):
-                residual = (
-                    residual.clone() if exposes_residual and not _is_saved_for(x, residual) else residual
-                )
+                if exposes_residual and not _is_saved_for(x, residual):
+                    residual = residual.clone()
                 call.x = x if self.x_is_private or (call.saves_input and norm_has_backward) else x.clone()
         if x.dtype is not call.dtype and residual is None and _is_in_autocast_dtype(x):
             wide_dtype, call.dtype = call.dtype, x.dtype
@@ -171,13 +166,9 @@ def _with_bias(x: Tensor, bias: Tensor) -> Tensor:
 
 def _with_metadata_of(first: Tensor, y: Tensor) -> Tensor:
     """A subclass takes its metadata from an op's first operand, which for a fused op is always `x`."""
-    if type(first) in (Tensor, torch.nn.Parameter):
+    if (kind := type(first)) in PLAIN_TYPES:
         return y
-    return type(first).__torch_function__(_last_as_plain, (type(first),), (first, y))
-
-
-def _last_as_plain(*tensors: Tensor) -> Tensor:
-    return tensors[-1].as_subclass(Tensor)
+    return kind.__torch_function__(lambda _, y: y.as_subclass(Tensor), (kind,), (first, y))
 
 
 def _is_in_autocast_dtype(x: Tensor) -> bool:

@@ -9,12 +9,12 @@ a layer waits, the method only looks up attributes, tests flags and moves betwee
 """
 
 import ast
+from typing import Any
 
 from .variables import assigned_name, last_name, last_reads, sets_a_mode, unshared_variables
 
-CHAIN, CHAIN_CLASS = "_tanhexp_chain", "_tanhexp_Chain"
+CHAIN, CHAIN_CLASS, _CHILDREN = "_tanhexp_chain", "_tanhexp_Chain", "_tanhexp_children"
 _OPERATORS = {ast.Add: "add", ast.Mult: "multiply"}
-_PRODUCTS = ("multiply", "multiply_call")
 _QUERIES = {"enumerate", "getattr", "hasattr", "isinstance", "len", "range", "reversed", "zip"}
 _ONLY_READ = (ast.Constant, ast.Name, ast.BoolOp, ast.Compare, ast.JoinedStr, ast.FormattedValue)
 _VIEWS = {"children", "items", "named_children", "values"}
@@ -24,7 +24,7 @@ def _name(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
 
 
-def _chain(method: str, at: ast.AST, *arguments: ast.expr) -> ast.Call:
+def _chain(method: str, at: ast.AST, *arguments: ast.expr) -> Any:
     """`chain.method(*arguments)`, which tracebacks place where `at` is."""
     call = ast.Call(ast.Attribute(_name(CHAIN), method, ast.Load()), list(arguments), [])
     for node in (call, call.func, call.func.value):  # type: ignore[attr-defined]
@@ -55,6 +55,9 @@ class Rewriter(ast.NodeTransformer):
         parameters = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
         self.first_parameter = parameters[0] if parameters else None
         self.holders = unshared_variables(function) - {"self"}
+        names = (node for node in ast.walk(function) if isinstance(node, ast.Name))
+        stored = (name.id for name in names if not isinstance(name.ctx, ast.Load))
+        self.self_is_fixed = self.first_parameter == "self" and "self" not in stored
         self.last_reads = last_reads(function)
         self.read_last_here: set[str] = set()
         self.calls_a_layer = False
@@ -67,7 +70,10 @@ class Rewriter(ast.NodeTransformer):
     def rewrite(self) -> None:
         function = self.function
         body = [*self.block(function.body), _settle(function.body[-1])]
-        if any(getattr(node, "attr", "") in _PRODUCTS for line in body for node in ast.walk(line)):
+        used = {last_name(node) for line in body for node in ast.walk(line)}
+        if _CHILDREN in used and self.self_is_fixed:
+            self.opening += ast.parse(f"{_CHILDREN} = {CHAIN}.children(self)").body
+        if not used.isdisjoint(("multiply", "multiply_call")):
             self.opening += ast.parse(f"{CHAIN}.may_multiply = True").body
         for statement in self.opening:
             for node in ast.walk(statement):
@@ -136,6 +142,11 @@ class Rewriter(ast.NodeTransformer):
             return self.quiet(node)
         self.calls_a_layer = True
         callee = self.lookup(node.func)
+        if self.self_is_fixed and self.is_own_attribute(callee):
+            key = ast.Constant(last_name(callee))
+            is_child = ast.Compare(key, [ast.In()], [_name(_CHILDREN)])
+            child = ast.Subscript(_name(_CHILDREN), key, ast.Load())
+            callee = ast.copy_location(ast.IfExp(is_child, child, callee), callee)
         if last_name(node.func) != "tanhexp":
             return _chain("call", node, callee, self.lazy(node.args[0]))
         call = _chain("call_tanhexp", node, callee, self.lazy(node.args[0]), *map(self.quiet, node.args[1:]))

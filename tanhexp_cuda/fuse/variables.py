@@ -9,7 +9,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 _MODES = {"autocast", "enable_grad", "inference_mode", "no_grad", "record_function", "set_grad_enabled"}
 
 
-def last_name(node: ast.expr) -> str | None:
+def last_name(node: ast.AST) -> str | None:
     """`c`, of `c` or of `a.b.c`."""
     return getattr(node, "attr", None) or getattr(node, "id", None)
 

@@ -10,15 +10,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from .._layers.activations import ActivationCall
 from .._layers.observing import observed
+from .._model import sites
 from .._model.example_run import Observations, run_example, set_modes
-from .._model.sites import (
-    class_of_function,
-    find_sites,
-    is_target,
-    name_of_function,
-    needed_range,
-    unregistered,
-)
 from .._model.undoing import ExampleInputs, call_on_copies, check_example, effects_undone
 from .._torch_compat import children_of
 from ..modules import COEFFICIENTS, Activation, LearnableTanhExp, TanhExpBase, check_model
@@ -43,15 +36,10 @@ def summary(model: nn.Module, example_inputs: ExampleInputs | None = None) -> Su
         _copy_lazy_modules(holder)
         # The first run has a hook on every module, which stops fusing, so the second has none.
         seen = run_example(holder[0], [], example_inputs, training=True)
-        explainer = Explainer()
-        with (
-            effects_undone(holder),
-            torch.set_grad_enabled(with_grad),
-            explainer,
-            observed(explainer.explain) as calls,
-        ):
+        with effects_undone(holder), torch.set_grad_enabled(with_grad), Explainer() as explainer:
             set_modes(holder[0], training=True)
-            call_on_copies(holder[0], example_inputs)
+            with observed(explainer.explain) as calls:
+                call_on_copies(holder[0], example_inputs)
         return _summarise(holder[0], seen, calls)
 
 
@@ -121,19 +109,19 @@ def _values(value: float | Tensor, fallback: float) -> Tensor:
 
 
 def _left(model: nn.Module, seen: Observations | None, names: dict[nn.Module, str]) -> Iterator[Left]:
-    for site in find_sites(model, None):
-        kind, reason = name_of_function(site.original), needed_range(site) or "not replaced"
+    for site in sites.find_sites(model, None):
+        kind, reason = sites.name_of_function(site.original), sites.needed_range(site) or "not replaced"
         if isinstance(site.original, nn.Module):
             yield Left(site.path, kind, None if seen is None else seen.visits[site.original], reason)
-        elif seen is None or class_of_function(kind) is None:
+        elif seen is None or sites.class_of_function(kind) is None:
             # With an example, a function of torch's shows among the calls below.
             yield Left(site.path, kind, None, reason)
-    for path, module in unregistered(model, None):
+    for path, module in sites.unregistered(model, None):
         yield Left(path, type(module).__name__, None, "a plain list, tuple or dict holds it")
     for module, name in names.items():
-        if isinstance(module, _BOUNDED) and not is_target(type(module), None):
+        if isinstance(module, _BOUNDED) and not sites.is_target(type(module), None):
             calls = None if seen is None else seen.visits[module]
             yield Left(name, type(module).__name__, calls, "replaced only if named in targets")
     for (module, function), calls in ({} if seen is None else seen.functions).items():
-        if is_target(class_of_function(function) or object, None):
+        if sites.is_target(sites.class_of_function(function) or object, None):
             yield Left(names[module], f"F.{function}", calls, "a functional call")

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from contextlib import ExitStack
 from functools import wraps
 from unittest import mock
 
@@ -110,6 +111,25 @@ def test_a_patched_function_is_called_for_as_long_as_it_is_there(device, x, owne
         with mock.patch.object(owner, name, negated(getattr(owner, name))):
             assert twins.fused_with(x) == []
         assert twins.fused_with(x) == before
+
+
+@pytest.mark.parametrize("where", ["instance", "class", "base", "__getattr__", "__getattribute__", "forward"])
+def test_whatever_hides_a_child_is_found_first(device, x, where):
+    body = "if not self.flag:\n self.act = nn.Tanh()\nreturn self.act(self.norm(h))"
+    twins = Twins(block(body), device)
+    assert twins.fused_with(x) == [NORM]
+    with ExitStack() as patches:
+        if where in ("instance", "forward"):
+            for model in (twins.plain, twins.fused):
+                vars(model).update({"act": torch.sin} if where == "instance" else {"flag": False})
+        elif where in ("class", "base"):
+            owner = type(twins.plain) if where == "class" else Parts
+            patches.enter_context(mock.patch.object(owner, "act", torch.sin, create=True))
+        else:
+            usual = getattr(Parts, where)
+            lookup = mock.patch.object(Parts, where, lambda m, n: torch.sin if n == "act" else usual(m, n))
+            patches.enter_context(lookup)
+        assert twins.fused_with(x) == []
 
 
 class Noisy(nn.Module):
