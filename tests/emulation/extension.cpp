@@ -1,7 +1,9 @@
 // Replaces csrc/cpu/traversal.cpp in the emulated build, so that CPU tensors go through the CUDA kernels.
 
+#include <c10/core/CPUAllocator.h>
+
+#include <cstring>
 #include <mutex>
-#include <vector>
 
 #include "cuda/context.h"
 #include "fibers.h"
@@ -24,10 +26,11 @@ std::mutex one_grid_at_a_time;
 template <class... Work>
 void emulate(const Work&... work) {
   const std::lock_guard lock(one_grid_at_a_time);
-  std::vector<unsigned char> scratch;
+  c10::DataPtr scratch;  // From torch's allocator, so that the tests of memory count it.
   const auto allocate = [&scratch](size_t bytes) {
-    scratch.assign(bytes, 0xff);  // These bytes are NaNs, so that reading what no thread wrote shows.
-    return scratch.data();
+    scratch = c10::GetCPUAllocator()->allocate(bytes);
+    // These bytes are NaNs, so that reading what no thread wrote shows.
+    return std::memset(scratch.get(), 0xff, bytes);
   };
   cuda::run(work..., {nullptr, emulated_multiprocessors, allocate});
 }
