@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -34,7 +34,6 @@ class SiteCall:
     site: Site
     within: tuple[Visit, ...]  # outermost first
     callers: list[Caller]  # innermost first
-    line: tuple[CodeType, int]  # of the innermost caller
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
@@ -87,12 +86,8 @@ class _Recorder(TorchFunctionMode):
         frames = calling_frames(inspect.currentframe())
         runs = [self.frames.setdefault(frame, len(self.frames)) for frame in frames]
         callers = [Caller(f.f_code.co_name, run, *place_of(f)) for f, run in zip(frames, runs, strict=True)]
-        line, within, channels = (
-            (frames[0].f_code, frames[0].f_lineno),
-            tuple(self.within),
-            self.channels.of(x),
-        )
-        self.seen.calls.append(SiteCall(site, within, callers, line, x.shape, x.dtype, x.device, channels))
+        within, channels = tuple(self.within), self.channels.of(x)
+        self.seen.calls.append(SiteCall(site, within, callers, x.shape, x.dtype, x.device, channels))
         self.in_site = True
         try:
             return site.original(x)

@@ -1,6 +1,5 @@
 """Finding the places in a model that hold an activation, and putting another there."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -145,12 +144,10 @@ def excluded(model: nn.Module, exclude: str | Iterable[str]) -> set[str]:
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"exclude must be names of modules, got {exclude!r}")
     # An attribute has several names when its parent has. One module in two attributes is two places.
-    names_of: dict[tuple[nn.Module, str], list[str]] = defaultdict(list)
-    for site in all_sites(model):
-        names_of[site.ancestors[0], site.attribute].append(site.path)
+    places = {site.path: (site.ancestors[0], site.attribute) for site in all_sites(model)}
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for names in names_of.values() for name in names):
+        if not any(fnmatchcase(name, pattern) for name in places):
             raise ValueError(f"exclude has {pattern!r}, which names nothing inside {type(model).__name__}")
     wider = [*patterns, *(f"{pattern}.*" for pattern in patterns)]
-    matches = (names for names in names_of.values() if any(fnmatchcase(n, p) for n in names for p in wider))
-    return {name for names in matches for name in names}
+    matches = {place for name, place in places.items() if any(fnmatchcase(name, p) for p in wider)}
+    return {name for name, place in places.items() if place in matches}

@@ -15,7 +15,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from .._torch_compat import buffers_of, is_compiler_loaded, tree_leaves, tree_map_only
+from .._torch_compat import buffers_of, children_of, is_compiler_loaded, tree_leaves, tree_map_only
 
 ExampleInputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -90,6 +90,8 @@ def state_restored(model: nn.Module) -> Iterator[None]:
         _keep_random_state(model, undo)
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
+            if isinstance(module, LazyModuleMixin):
+                undo.callback(_refill, [children_of(module)], [dict(children_of(module))])
             if isinstance(module, _LEFT_AS_THEY_BECOME):
                 continue
             attributes = vars(module)

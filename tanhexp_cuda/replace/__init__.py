@@ -84,6 +84,8 @@ def replace_activations(
     for plan in plans:
         plan.install()
     saving.mark(sites)
+    # Some programs save the config by itself, and the weights by other means.
+    saving.update_configs(model, state_dict={})
     return model
 
 

@@ -122,18 +122,12 @@ def _enclosing_block(calls: list[SiteCall]) -> nn.Module | None:
 
 def _repeats_one_layer(calls: list[SiteCall]) -> bool:
     """Whether one line makes all the calls, after one weight: a loop over time steps, or stacked experts."""
-    weights = [call.channels and call.channels.weight and call.channels.weight() for call in calls]
-    return all(
-        weight is not None
-        and weight is weights[0]
-        and call.line == calls[0].line
-        and _width(call) == _width(calls[0])
-        for call, weight in zip(calls, weights, strict=True)
-    )
-
-
-def _width(call: SiteCall) -> int | None:
-    return None if call.channels is None else call.shape[call.channels.dim]
+    layers = set()
+    for call in calls:
+        if not (call.channels and call.channels.weight) or (weight := call.channels.weight()) is None:
+            return False
+        layers.add((id(weight), call.shape[call.channels.dim], call.callers[0]._replace(invocation=0)))
+    return len(layers) == 1
 
 
 def _build(factory: Factory, site: Site) -> nn.Module:

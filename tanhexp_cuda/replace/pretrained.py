@@ -1,18 +1,21 @@
 """Loading converted transformers models: any loader runs unchanged, while each model gets its activations."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
 
-from ..modules import LearnableTanhExp
+from ..modules import COEFFICIENTS, LearnableTanhExp
 from . import saving
 from .description import Description, build, describe, sites_by_key
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+# A model holds this attribute only while it loads: the described keys that it lacks, with what is absent.
+_UNPLACED = "_tanhexp_cuda_unplaced"
 
 # Set while our `from_pretrained` runs: the descriptions in each folder whose config the caller replaces.
 _saved_descriptions: ContextVar[dict[str, Any] | None] = ContextVar("saved_descriptions", default=None)
@@ -73,12 +76,20 @@ def _after_building(model: Any, *rest: Any) -> tuple[Any, ...]:
     saved = (_saved_descriptions.get() or {}).get(str(model.name_or_path))
     # New modules join the model on the meta device, so a config cannot make them take memory.
     with model.device:
-        _restore_within(model, _descriptions_of(model) or saved, None)
+        vars(model)[_UNPLACED] = list(_restore_within(model, _descriptions_of(model) or saved, None))
     return model, *rest
 
 
 def _after_reading_weights(model: Any, settings: Any, report: Any) -> tuple[Any, ...]:
-    """transformers would leave missing values as uninitialised memory. An adapter's file may lack them."""
+    unused = [f".{key}" for key in report.unexpected_keys if key.rpartition(".")[2] not in COEFFICIENTS]
+    for key, part in vars(model).pop(_UNPLACED, ()):
+        # A part that the model truly lacks leaves its weights unused. A renamed part takes its weights along.
+        if not any(f".{part}." in name for name in unused):
+            raise ValueError(
+                f"{type(model).__name__} has no module {key}, where the saved model had a converted "
+                "activation; if transformers has renamed it, load with the version that saved it"
+            )
+    # transformers would leave missing values as uninitialised memory. An adapter's file may lack them.
     if saving.is_converted(model) and "peft_config" not in vars(model):
         modules = dict(model.named_modules())
         for key in sorted(report.missing_and_mismatched()):
@@ -91,24 +102,25 @@ def _descriptions_of(module: Any) -> Any:
     return getattr(module.config, "tanhexp_cuda", None) if saving.is_transformers_model(module) else None
 
 
-def _restore_within(module: Any, descriptions: Any, enclosing: Any) -> None:
+def _restore_within(module: Any, descriptions: Any, enclosing: Any) -> Iterator[tuple[str, str]]:
     """0.3.0 described a model that was composed of converted parts only in the configs of those parts."""
     # An inner model may hold the enclosing model's config, or a copy of it.
     if descriptions and descriptions != enclosing:
-        _restore(module, descriptions)
+        yield from _restore(module, descriptions)
         if saving.REFUSAL in (getattr(module.config, "fusion_config", None) or ()):
             return
     for child in module.children():
-        _restore_within(child, _descriptions_of(child), descriptions or enclosing)
+        yield from _restore_within(child, _descriptions_of(child), descriptions or enclosing)
 
 
-def _restore(model: Any, descriptions: dict[str, Description]) -> None:
+def _restore(model: Any, descriptions: dict[str, Description]) -> Iterator[tuple[str, str]]:
+    """Installs what is described. Yields each key with no site, and the outermost part that is absent."""
     sites = sites_by_key(model)
     # 0.3.0 wrote the keys of a head without their dot.
     sites = {**{key.lstrip("."): site for key, site in sites.items()}, **sites}
     blocks = {key: site.original for key, site in sites.items()}
     blocks.update({"": model, f".{model.base_model_prefix}": model.base_model})
-    _check_all_are_placed(model, descriptions, set(sites))
+    is_saved_class = type(model).__name__ in (model.config.architectures or ())
     for key, description in descriptions.items():
         if "learn" in description and "learn" in descriptions.get(f".{key}", ()):
             raise ValueError(f"transformers would swap the values of {key} in the base model and in the head")
@@ -118,22 +130,12 @@ def _restore(model: Any, descriptions: dict[str, Description]) -> None:
             if describe(getattr(site.ancestors[0], site.attribute), blocks, {}) != description:
                 site.install(build(description, blocks))
             saving.mark([site])
+        # Another class may lack a head that has no weights, such as DistilBERT's lone `activation`.
+        elif is_saved_class or key.find(".") > 0:
+            parts = itertools.accumulate(key.lstrip(".").split("."), "{}.{}".format)
+            yield key.lstrip("."), next((part for part in parts if part not in sites), key)
     # The model counts as converted even if its class lacks the head that held every site.
     vars(model).setdefault(saving.MARK, saving.ConvertedNames())
-
-
-def _check_all_are_placed(model: Any, descriptions: dict[str, Description], keys: set[str]) -> None:
-    """Another class than the saved one may lack a head, or a whole part of the base model, like a decoder."""
-    is_saved_class = type(model).__name__ in (model.config.architectures or ())
-    parts = dict(model.base_model.named_children())
-    in_base = {key for key in descriptions if key.partition(".")[0] in parts}
-    for key in sorted(descriptions.keys() - keys):
-        # With no site at all in the base model, its parts were more likely renamed.
-        if is_saved_class or key in in_base or not (key.startswith(".") or in_base):
-            raise ValueError(
-                f"{type(model).__name__} has no module {key.lstrip('.')}, where the saved model had a "
-                "converted activation; if transformers has renamed it, load with the version that saved it"
-            )
 
 
 class UpdateWhenSized:

@@ -1,6 +1,6 @@
-"""Describing a transformers model's activations in its config, at the moment that it is saved.
+"""Describing a transformers model's activations in its config, when it is converted and when it is saved.
 
-A module does not know the models that hold it. So a conversion only marks each site on its parent, and a
+A module does not know the models that hold it. So a conversion marks each site on its parent, and a
 wrapper around `PreTrainedModel.save_pretrained` looks for the marks.
 """
 
@@ -80,13 +80,13 @@ def _wrap_once(kind: Any) -> None:
 
     @functools.wraps(original)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _update_configs(self, kwargs.get("state_dict") or {})
+        update_configs(self, kwargs.get("state_dict") or {})
         return original(self, *args, **kwargs)
 
     kind.save_pretrained = save_pretrained
 
 
-def _update_configs(root: Any, state_dict: Mapping[str, Tensor]) -> None:
+def update_configs(root: Any, state_dict: Mapping[str, Tensor]) -> None:
     """The inner models are described too, because a loader may take one alone, such as a text model."""
     models = list(filter(is_transformers_model, root.modules()))
     for model in models:
@@ -94,8 +94,9 @@ def _update_configs(root: Any, state_dict: Mapping[str, Tensor]) -> None:
         if vars(model).pop("_tanhexp_cuda_tracked", False):
             recorded = getattr(model.config, "tanhexp_cuda", {})
             mark(site for key, site in sites_by_key(model).items() if key.lstrip(".") in recorded)
-    if has_marks := is_converted(root):
-        check_transformers_version()
+    if not models:
+        return
+    has_marks = is_converted(root)
     # FSDP and DeepSpeed leave a shard in each Parameter, and pass the whole values as `state_dict`.
     sizes: dict[nn.Module, int] = {
         module: state_dict[key].numel()
@@ -112,6 +113,7 @@ def _update_configs(root: Any, state_dict: Mapping[str, Tensor]) -> None:
         }
         fusions = without_refusal(getattr(config, "fusion_config", None))
         if descriptions:
+            check_transformers_version()
             config.tanhexp_cuda, config.fusion_config = descriptions, {**fusions, REFUSAL: True}
         elif vars(config).pop("tanhexp_cuda", None):
             # The config came from another model, which was converted.

@@ -167,6 +167,24 @@ def test_a_class_may_lack_a_whole_part_of_the_base_model(tmp_path):
     )
 
 
+@pytest.mark.parametrize("activation", [STEEP, LearnableTanhExp])
+def test_a_model_may_be_loaded_with_fewer_layers(tmp_path, activation):
+    model = saved(gpt2(), tmp_path, activation)
+    del model.transformer.h[1]
+    assert_same_logits(from_pretrained(AutoModelForCausalLM, tmp_path, n_layer=1), model)
+
+
+def test_a_renamed_part_is_not_taken_for_one_that_the_class_lacks(tmp_path):
+    def rename(config):
+        config["tanhexp_cuda"] = {k.replace("pooler.", "pool."): v for k, v in config["tanhexp_cuda"].items()}
+
+    model = transformers.BertForPreTraining(bert().config)
+    saved(model, tmp_path, STEEP, targets=[nn.Tanh, type(model.cls.predictions.transform.transform_act_fn)])
+    edit_config(tmp_path, rename)
+    with pytest.raises(ValueError, match=r"has no module pool\.activation"):
+        from_pretrained(AutoModel, tmp_path)
+
+
 def test_a_class_may_lack_the_only_part_that_was_converted_if_that_is_a_head(tmp_path):
     saved(bert(), tmp_path, STEEP, exclude="bert")
     assert not find(from_pretrained(AutoModel, tmp_path), TanhExp)

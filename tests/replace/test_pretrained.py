@@ -136,6 +136,18 @@ def test_another_model_with_the_same_config_is_not_marked(tmp_path):
     assert "tanhexp" not in json.dumps(json.loads((tmp_path / "config.json").read_text()))
 
 
+@pytest.mark.parametrize("name", ["fixed", "per channel", "the base model"])
+def test_a_config_that_is_saved_apart_from_the_weights(tmp_path, name):
+    model = gpt2().eval()
+    CONVERSIONS[name](model)
+    scatter_coefficients(model).config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    x = example_for(model)
+    assert_close(logits(from_pretrained(type(model), tmp_path), x), logits(model, x), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"load it with tanhexp_cuda\.from_pretrained"):
+        type(model).from_pretrained(tmp_path)
+
+
 def test_a_config_that_the_caller_gives(tmp_path):
     original = gpt2()
     model = scatter_coefficients(per_channel(copy.deepcopy(original))).eval()

@@ -279,6 +279,17 @@ def test_new_modules_follow_the_device_dtype_and_mode_nearby(device, activation)
     ]
 
 
+def test_an_error_leaves_the_activation_of_a_lazy_module_in_place():
+    class LazyBlock(nn.LazyLinear):
+        cls_to_become = None
+
+    model = nn.Sequential(LazyBlock(4), nn.Linear(3, 3))
+    model[0].relu = relu = nn.ReLU()
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        replace_activations(model, example_inputs=torch.ones(1, 4))
+    assert model[0].relu is relu
+
+
 def transformer(activation):
     return nn.Transformer(8, 2, 2, 2, 12, dropout=0.0, activation=activation, batch_first=True)
 
