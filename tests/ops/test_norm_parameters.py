@@ -50,10 +50,10 @@ def every_step(norm, device, alpha_size):
 @pytest.mark.parametrize("norm", ["batch", "group"])
 def test_a_step_runs_none_of_torchs_kernels(device, norm, alpha):
     steps = list(every_step(norm, device, SIZES_OF_ALPHA[alpha]))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.autograd.profiler.profile() as profile:
         for step in steps:
             step()
-    names = {event.name for event in profile.events()}
+    names = {event.name() for event in profile.kineto_results.events()}
     assert f"tanhexp_cuda::{norm}_norm_backward" in names
     assert {name[6:] for name in names if name.startswith("aten::")} <= ALLOCATIONS_AND_VIEWS
 
