@@ -27,5 +27,5 @@ def recompute_activations() -> Iterator[None]:
     if outer is not None and isinstance(outer[0], Packer):
         yield
         return
-    with saved_tensors_hooks(Packer(outer), unpack):
+    with saved_tensors_hooks(Packer(outer, loader.extension), unpack):
         yield

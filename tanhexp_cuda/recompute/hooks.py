@@ -2,8 +2,8 @@
 
 import inspect
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, ref
 
 import torch
@@ -18,14 +18,38 @@ from .._torch_compat import (
     without_subclass_overrides,
 )
 from . import shortcuts
-from .sources import Entrusted, Hooks, Kept, Reader, Recipe, Source, is_ordinary, view_of
+from .sources import Entrusted, Hooks, Reader, Recipe, Saved, is_ordinary, keep
 
 # The most recipes in a row that take each other's outputs, as residual blocks do. The next output is kept.
 # Backward recurses through a chain, and holds all its outputs at once.
 LONGEST_CHAIN = 4
 
-_OPS = {op.name: op for op in (ACTIVATION, GATE, BATCH_NORM, GROUP_NORM)}
-_MOST_SAVED = 1 + max(len(op.tensors) for op in _OPS.values())  # A synchronised norm also saves its count.
+
+class _Plan(NamedTuple):
+    """An op's kernel, and what its tensor arguments are, by position."""
+
+    kernel: Callable[..., Tensor]
+    tensor_count: int
+    full_size: frozenset[int]
+    statistics: frozenset[int]
+    residual: int | None
+
+
+def _plan_for(op: Op) -> _Plan:
+    names = list(op.tensors)
+    return _Plan(
+        getattr(torch.ops.tanhexp_cuda, op.name).default,
+        len(names),
+        frozenset(names.index(name) for name in names if op.tensors[name] is Kind.FULL_SIZE),
+        frozenset(names.index(name) for name in names if name in ("mean", "var")),
+        names.index("residual") if "residual" in names else None,
+    )
+
+
+_PLANS = {op.name: _plan_for(op) for op in (ACTIVATION, GATE, BATCH_NORM, GROUP_NORM)}
+# A synchronised norm also saves its count.
+_MOST_SAVED = 1 + max(plan.tensor_count for plan in _PLANS.values())
+_FUNCTIONAL = vars(nn.functional)
 
 
 class Packer:
@@ -35,77 +59,82 @@ class Packer:
     tensors, although its inputs are no longer the outputs of our ops.
     """
 
-    def __init__(self, outer: Hooks | None) -> None:
-        self._outer = outer
-        self._recipes: WeakValueDictionary[int, Recipe] = WeakValueDictionary()  # By id of the output's base.
-        self._latest_readers: deque[tuple[int, ref[Reader]]] = deque(maxlen=_MOST_SAVED)  # With tensors' ids.
+    def __init__(self, outer: Hooks | None, extension: Any) -> None:
+        self._outer, self._extension = outer, extension
+        self._recipes: WeakValueDictionary[int, Recipe] = WeakValueDictionary()  # By the output's serial.
+        self._latest: deque[tuple[int, ref[Saved]]] = deque(maxlen=_MOST_SAVED)  # With the tensors' ids.
         hide_from_selective_checkpointing(self, outer)
 
     @never_compile
-    def __call__(self, tensor: Tensor) -> Reader:
-        reader = self._reader_of_recipe(tensor) or Reader(self._keep(tensor))
-        reader.source.add_reader(reader)
-        self._latest_readers.append((id(tensor), ref(reader)))
-        shortcuts.note_batch_norm(getattr(inspect.currentframe(), "f_back", None), tensor, reader)
-        return reader
+    def __call__(self, tensor: Tensor) -> Saved:
+        saved: Saved
+        serial = self._extension.serial_of_output(tensor)
+        if serial and (recipe := self._recipes.get(serial)) is not None and not tensor.is_nested:
+            saved = recipe.reader_of(tensor)
+        elif self._outer is not None:
+            source = Entrusted(tensor, self._outer)
+            saved = source.add_reader(Reader(source))
+        else:
+            saved = keep(tensor)
+            caller = getattr(inspect.currentframe(), "f_back", None)
+            if caller is not None and caller.f_globals is _FUNCTIONAL:
+                shortcuts.note_batch_norm(caller, tensor, saved)
+        self._latest.append((id(tensor), ref(saved)))
+        return saved
 
     @never_compile
     def add_tanhexp_recipe(self, name: str, output: Tensor, flat: Sequence[Any]) -> None:
         """Called once the node of the op `name` has saved the tensors among its arguments, `flat`."""
-        op = _OPS.get(name)
-        if op is None:
+        if name not in _PLANS:
             return
-        tensors = {key: tensor for key, tensor in zip(op.tensors, flat, strict=False) if tensor is not None}
-        latest = dict(self._latest_readers)
-        saved = {key: reader for key, t in tensors.items() if id(t) in latest and (reader := latest[id(t)]())}
-        if len(saved) < len(tensors):
-            return  # Autograd's threads for several devices share one hook, and so its latest readers.
-        full_size = [tensor for key, tensor in tensors.items() if op.tensors[key] is Kind.FULL_SIZE]
+        kernel, tensor_count, full_size, statistics, residual = _PLANS[name]
+        latest, arguments, chain_length = dict(self._latest), list(flat), 1
+        of_node: dict[int, Saved] = {}
         with without_subclass_overrides():
-            if not _can_repeat(output, full_size):
+            if not _can_repeat(output):
                 return
-            if "residual" in saved and self._outer is None:
-                _recompute_shortcut(tensors["residual"], saved["residual"])
-            if any(reader.source.chain_length >= LONGEST_CHAIN for reader in saved.values()):
+            for position in range(tensor_count):
+                if (tensor := flat[position]) is None:
+                    continue
+                # Autograd's threads for several devices share one hook, and so its latest tensors.
+                if id(tensor) not in latest or (saved := latest[id(tensor)]()) is None:
+                    return
+                if position in full_size:
+                    # FSDP may have freed a parameter by then, and this one is too large to copy.
+                    if isinstance(base_of(tensor), nn.Parameter):
+                        return
+                    if isinstance(saved, Reader):
+                        chain_length = max(chain_length, 1 + saved.source.chain_length)
+                of_node[position], arguments[position] = saved, None
+            if residual in of_node and flat[residual] is not flat[0]:
+                shortcuts.recompute_if_possible(flat[residual], of_node[residual])
+            if chain_length > LONGEST_CHAIN:
                 return
-            readers = {key: self._argument(op, key, tensors[key], saved[key]) for key in tensors}
-            arguments = [*map(readers.get, op.tensors), *flat[len(op.tensors) :]]
-            recipe = Recipe(getattr(torch.ops.tanhexp_cuda, name).default, arguments, output)
-            # Once backward has released the node, the recipe is gone, and the output is an ordinary tensor.
-            self._recipes[id(base_of(output))] = saved["x"].owned = recipe
-
-    def _argument(self, op: Op, name: str, tensor: Tensor, saved: Reader) -> Reader:
-        if op.tensors[name] is Kind.FULL_SIZE or name in ("mean", "var"):
-            return Reader(saved.source, saved.view)
-        # A recipe runs in the next layer's backward, when FSDP has not yet gathered this layer's parameters.
-        return Reader(self._keep(tensor.detach().clone()))
-
-    def _reader_of_recipe(self, tensor: Tensor) -> Reader | None:
-        with without_subclass_overrides():
-            recipe = self._recipes.get(id(base_of(tensor)))
-            return Reader(recipe, view_of(tensor)) if recipe is not None and recipe.makes(tensor) else None
-
-    def _keep(self, tensor: Tensor) -> Source:
-        return Kept(tensor) if self._outer is None else Entrusted(tensor, self._outer)
+            of_recipe: dict[int, Saved] = {}
+            for position, saved in of_node.items():
+                if position in full_size or position in statistics:
+                    of_recipe[position] = saved.for_recipe()
+                    continue
+                # A recipe runs in the next layer's backward, before FSDP gathers this layer's parameters.
+                copy = flat[position].detach().clone()
+                if self._outer is None:
+                    arguments[position] = copy
+                else:
+                    of_recipe[position] = Reader(Entrusted(copy, self._outer))
+            recipe = Recipe(kernel, arguments, of_recipe, output, chain_length)
+        # Once backward has released the node, the recipe is gone, and the output is an ordinary tensor.
+        self._recipes[self._extension.mark_output(output)] = of_node[0].owned = recipe
 
 
 @never_compile
-def unpack(reader: Reader) -> Tensor:
-    return reader.read()
+def unpack(saved: Saved) -> Tensor:
+    return saved.read()
 
 
-def _recompute_shortcut(residual: Tensor, saved: Reader) -> None:
-    source = shortcuts.source_of(residual)
-    if source is not None:
-        saved.source, saved.view = source, view_of(residual)
-
-
-def _can_repeat(output: Tensor, full_size: list[Tensor]) -> bool:
+def _can_repeat(output: Tensor) -> bool:
     """Whether running an op again in backward is safe, and gives all of the output's memory."""
     return (
         is_ordinary(output)
-        # FSDP may have freed a parameter by then, and one of the output's size is too large to copy.
-        and not any(isinstance(base_of(tensor), nn.Parameter) for tensor in full_size)
         # In place, the op may have written only a part of the storage, or negated values.
         and output.untyped_storage().nbytes() == output.nbytes
         and not output.is_neg()

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -96,6 +97,17 @@ def test_same_gradients_and_statistics(device, training, memory_format, autocast
         return loss.detach()
 
     assert_same_training(Network().to(device, memory_format=memory_format).train(training), train)
+
+
+def test_a_nested_view_of_an_output(device):
+    x = leaf(device, 2, 3, 4)
+
+    def loss():
+        return torch.nested.as_nested_tensor(tanhexp(x)).tanh().to_padded_tensor(0).sum()
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*nested tensors is in prototype")
+        assert_same_bits(*gradients_with_and_without(loss, x))
 
 
 def test_a_network_of_a_subclass_that_carries_metadata(device):
@@ -288,11 +300,12 @@ def test_an_output_that_takes_no_gradient_is_kept_in_place_of_its_input(device):
     assert (inputs.alive(), outputs.alive(), product.requires_grad) == (0, 1, True)
 
 
-def test_an_output_saved_on_another_stream_is_kept(device):
-    streams, outputs = torch.get_device_module(device), Outputs()
+@pytest.mark.not_emulated
+def test_an_output_saved_on_another_stream_is_kept(cuda):
+    outputs = Outputs()
     with recompute_activations():
-        y = outputs(tanhexp(leaf(device, 5)))
-        with streams.stream(streams.Stream()):
+        y = outputs(tanhexp(leaf(cuda, 5)))
+        with torch.cuda.stream(torch.cuda.Stream()):
             y = y.sin()
     assert outputs.alive() == 1
 

@@ -68,6 +68,12 @@ CHANGES = {
     "detached": lambda y: y.detach().clamp_(max=0.5),
     "transposed_in_place": lambda y: y.t_(),
     "new_data": assign_data,
+    "through_data": lambda y: y.data.clamp_(max=0.5),
+    "through_a_view_of_data": lambda y: y.data[1].zero_(),
+    "through_data_when_detached": lambda y: y.detach().data.mul_(2),
+    "through_dlpack": lambda y: torch.from_dlpack(y.detach()).mul_(2),
+    "through_numpy": lambda y: y.detach().cpu().numpy().fill(1),
+    "a_view_through_numpy": lambda y: y[1].detach().cpu().numpy().fill(1),
     "ours": lambda y: tanhexp(y, inplace=True),
     "ours_on_a_part": lambda y: tanhexp(y[1:], inplace=True),
     "ours_on_a_negated_view": lambda y: tanhexp(y._neg_view(), inplace=True),
@@ -75,10 +81,11 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_an_output_before_it_is_saved(x, change):
+@pytest.mark.parametrize("in_a_view", [False, True])
+def test_an_output_before_it_is_saved(x, change, in_a_view):
     def gradient(context):
         with context():
-            y = tanhexp(x)
+            y = tanhexp((x * 2).view(3, 4), inplace=True) if in_a_view else tanhexp(x)
             CHANGES[change](y)
             return torch.autograd.grad(y.sin().sum(), x)
 

@@ -63,6 +63,47 @@ def test_a_change_between_the_norm_and_the_addition(device, change):
     assert_same_training(Projecting().to(device), train)
 
 
+def assign_rounded(_, residual):
+    residual.data = residual.data.round()
+
+
+def nudge_one_value(_, residual):
+    residual.data[1, 2, 3, 4] += 1e-3
+
+
+@pytest.mark.parametrize("change", [assign_rounded, nudge_one_value])
+def test_a_change_that_autograd_cannot_see_raises(change):
+    """On the CPU only, since a failed assertion on a GPU ends the process's use of it."""
+    with recompute_activations():
+        loss = Projecting()(images("cpu"), change)
+    with pytest.raises(RuntimeError, match=r"BatchNorm was changed through `\.data`"):
+        loss.backward()
+
+
+def test_an_overflow_is_not_taken_for_a_change(device):
+    model, x = Projecting().to(device), images(device)
+    x[0, 0, 0, 0] = torch.inf
+    with recompute_activations():
+        model(x).backward()
+    assert model.main.weight.grad.isnan().any()
+
+
+@pytest.mark.parametrize("case", ["strided_weight", "residual_is_x", "view"])
+def test_unusual_calls(device, case):
+    x, weights = images(device).requires_grad_(), torch.randn(8, device=device)
+
+    def gradient(context):
+        with context():
+            weight = weights[::2] if case == "strided_weight" else weights[:4]
+            residual = nn.functional.batch_norm(x, None, None, weight, weights[4:], training=True)
+            residual = residual.mT if case == "view" else residual
+            main = residual if case == "residual_is_x" else x * 2
+            y = batch_norm_tanhexp(main, None, None, training=True, residual=residual)
+            return torch.autograd.grad(y.sin().sum(), x)
+
+    assert_same_bits(gradient(recompute_activations), gradient(nullcontext))
+
+
 def test_backward_with_another_number_of_threads():
     x = torch.randn(4, 4, 64, 64).contiguous(memory_format=torch.channels_last)
     model, threads = Projecting(), torch.get_num_threads()
