@@ -63,9 +63,13 @@ class _Shortcut:
 
 
 def _checksums(tensor: Tensor) -> Tensor:
-    """One for each channel. Sums of integers wrap around, so neither their order nor a NaN matters."""
+    """Each channel's first value and sum, as integers, so that neither a NaN nor the order matters.
+
+    The sum wraps around, so alone it would miss the negating or doubling of a round number of values.
+    """
     bits = tensor.view(_INTEGERS_BY_SIZE[tensor.itemsize])
-    return bits.sum([0, *range(2, bits.dim())], dtype=bits.dtype)
+    first = bits.as_strided([bits.shape[1]], [bits.stride(1)])
+    return torch.stack((first, bits.sum([0, *range(2, bits.dim())], dtype=bits.dtype)))
 
 
 def _use_threads(count: int) -> None:

@@ -103,7 +103,7 @@ def test_a_nested_view_of_an_output(device):
     x = leaf(device, 2, 3, 4)
 
     def loss():
-        return torch.nested.as_nested_tensor(tanhexp(x)).tanh().to_padded_tensor(0).sum()
+        return torch.nn.functional.gelu(torch.nested.as_nested_tensor(tanhexp(x))).to_padded_tensor(0).sum()
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*nested tensors is in prototype")

@@ -61,6 +61,11 @@ def assign_data(y):
     y.data = y.data.sign()
 
 
+def write_unseen_and_say_so(y):
+    y[0].data.zero_()
+    torch.autograd.graph.increment_version(y)
+
+
 CHANGES = {
     "recorded": lambda y: y.mul_(2),
     "saving_its_result": lambda y: y.sigmoid_(),
@@ -74,6 +79,7 @@ CHANGES = {
     "through_dlpack": lambda y: torch.from_dlpack(y.detach()).mul_(2),
     "through_numpy": lambda y: y.detach().cpu().numpy().fill(1),
     "a_view_through_numpy": lambda y: y[1].detach().cpu().numpy().fill(1),
+    "announced": write_unseen_and_say_so,
     "ours": lambda y: tanhexp(y, inplace=True),
     "ours_on_a_part": lambda y: tanhexp(y[1:], inplace=True),
     "ours_on_a_negated_view": lambda y: tanhexp(y._neg_view(), inplace=True),

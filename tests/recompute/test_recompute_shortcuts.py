@@ -71,11 +71,15 @@ def nudge_one_value(_, residual):
     residual.data[1, 2, 3, 4] += 1e-3
 
 
-@pytest.mark.parametrize("change", [assign_rounded, nudge_one_value])
+def double(_, residual):
+    residual.data.mul_(2)
+
+
+@pytest.mark.parametrize("change", [assign_rounded, nudge_one_value, double])
 def test_a_change_that_autograd_cannot_see_raises(change):
     """On the CPU only, since a failed assertion on a GPU ends the process's use of it."""
     with recompute_activations():
-        loss = Projecting()(images("cpu"), change)
+        loss = Projecting()(torch.randn(2, 4, 16, 16), change)
     with pytest.raises(RuntimeError, match=r"BatchNorm was changed through `\.data`"):
         loss.backward()
 
