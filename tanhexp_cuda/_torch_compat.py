@@ -123,7 +123,7 @@ def lower_in_one_layout(op: Any, positions: Sequence[int]) -> None:
 
     def preferred_order() -> Sequence[int] | None:
         """For a first argument that is not laid out yet. With None, Inductor follows what it is made from."""
-        node = V.graph.current_node
+        node: Any = V.graph.current_node
         eager = node.args[positions[0]].meta["val"]
         if eager.dim() == 4 and node in V.graph.nodes_prefer_channels_last:
             return ir.NHWC_STRIDE_ORDER
