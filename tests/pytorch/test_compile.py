@@ -46,7 +46,9 @@ def assert_trains_right(compiled, model, twin, inputs):
     assert_matches((y, gradients, list(model.buffers())), step(twin, widened(inputs)))
 
 
-@pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.parametrize(
+    "form", [pytest.param(form, marks=[] if form in SAMPLE else pytest.mark.slow) for form in FORMS], ids=str
+)
 def test_one_graph_serves_every_batch_size(form, device):
     model = Layers([form], device)
     twin, compiled = (
@@ -91,7 +93,20 @@ def test_inductor(device):
     assert_trains_right(compiled, model, twin, inputs)
     with kernels_run() as names:
         assert_trains_right(compiled, model, twin, inputs)
-    assert_on_kernels(names, *SAMPLE)
+    # BatchNormTanhExp leaves a transposed input to the norm, so the next test calls the function.
+    assert_on_kernels(names, *(form for form in SAMPLE if not form.op.startswith("norm")))
+
+
+@pytest.mark.slow
+def test_inductor_on_a_transposed_batch_norm(device):
+    form = Form("norm_residual", "per_channel")
+    x, *others = overflowing(form, device)
+    inputs = x.detach().mT.contiguous().mT.requires_grad_(), *others
+    compiled = torch.compile(form, fullgraph=True)
+    assert_right(compiled, form, inputs)
+    with kernels_run() as names:
+        assert_right(compiled, form, inputs)
+    assert_on_kernels(names, form)
 
 
 @pytest.mark.slow

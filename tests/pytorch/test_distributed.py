@@ -304,6 +304,10 @@ def without_kernels(scenario):
         on_the_mesh(scenario)
 
 
+def slow(scenario):
+    return pytest.param(scenario, marks=pytest.mark.slow)
+
+
 def name_of(scenario):
     return scenario.__name__
 
@@ -315,15 +319,16 @@ def name_of(scenario):
         fsdp,
         fsdp_with_a_bfloat16_policy,
         fsdp_with_a_bfloat16_model,
-        dtensor_under_compile,  # First, so that the compiler is the one to meet the first DTensor.
-        dtensor_statistics_updated_before_a_compiled_backward,
+        # First, so that the compiler is the one to meet the first DTensor.
+        slow(dtensor_under_compile),
+        slow(dtensor_statistics_updated_before_a_compiled_backward),
         dtensor_shards_reach_the_kernels,
         dtensor_in_other_layouts,
         dtensor_second_derivatives,
         dtensor_third_derivatives,
         dtensor_modules_keep_their_running_statistics,
         synchronised_norm,
-        synchronised_norm_under_compile,
+        slow(synchronised_norm_under_compile),
         synchronised_norm_gathering_as_on_nccl,
         synchronised_norm_sends_what_torch_does,
     ],
@@ -342,6 +347,7 @@ def test_two_ranks_with_no_kernels_match_one_process(two_ranks, scenario):
 
 
 @pytest.mark.not_emulated
+@pytest.mark.slow
 def test_importing_the_package_leaves_dtensor_unimported():
     """It would add seconds to every import."""
     code = "import sys, tanhexp_cuda; assert 'torch.distributed.tensor' not in sys.modules"
