@@ -72,10 +72,8 @@ def forward_name(kind: type) -> str:
 def is_unpatched(*functions: Any) -> bool:
     """Whether functions found in `torch` or `torch.nn.functional` are still PyTorch's own."""
     for function in functions:
-        if (
-            type(function) is not BuiltinFunctionType
-            and getattr(function, "__globals__", None) is not _F_GLOBALS
-        ):
+        is_builtin = type(function) is BuiltinFunctionType
+        if not is_builtin and getattr(function, "__globals__", None) is not _F_GLOBALS:
             return False
     return True
 

@@ -112,10 +112,8 @@ class _GroupNormCall(NormCall):
 
     def prepare(self, norm: Any, x: Tensor) -> str | None:
         traits, is_autocast = traits_of(x.device), torch.is_autocast_enabled(x.device.type)
-        if x.dim() < 2 or x.shape[1] != norm.num_channels:
+        if x.dim() < 2 or x.shape[1] != norm.num_channels or x.numel() <= norm.num_groups:
             return _UNUSUAL
-        if x.numel() <= x.shape[0] * x.shape[1]:
-            return "with one value for each sample and channel, the separate ops are faster"
         if is_autocast and getattr(norm, "_fast_norm", False):
             return "under autocast, timm's fast norm chooses dtypes of its own"
         if is_autocast and traits.group_norm_autocasts_to_float32:

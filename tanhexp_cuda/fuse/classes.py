@@ -85,7 +85,8 @@ def _new_class(kind: Any) -> Any:
     namespace |= {"__reduce_ex__": _reduce, "_call_in_chain": _in_chain_until_patched(kind, in_chain)}
     for name in ("__setstate__", "recompile") if issubclass(kind, fx.GraphModule) else ("__setstate__",):
         namespace[name] = _in_the_original_class(name)
-    fused = metaclass_for(snapshots)(kind.__name__, tuple(bases), namespace)
+    metaclass = metaclass_for({name for _, name, function in methods if function}, snapshots)
+    fused = metaclass(kind.__name__, tuple(bases), namespace)
     fused._fused_class = fused
     return fused
 

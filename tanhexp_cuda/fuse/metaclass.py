@@ -35,7 +35,7 @@ def unfused_class(kind: Any) -> Any:
     return kind._unfused_class if isinstance(kind, FusedType) and kind._fused_class is kind else kind
 
 
-def metaclass_for(snapshots: dict[Any, Callable[[], Any]]) -> type:
+def metaclass_for(names: set[str], snapshots: dict[Any, Callable[[], Any]]) -> type:
     """Has `type(block).forward` give the method as it is now, so that a later patch can wrap it.
 
     An instance finds a method that follows patches. `snapshots` maps each of those to what the class gives.
@@ -52,4 +52,4 @@ def metaclass_for(snapshots: dict[Any, Callable[[], Any]]) -> type:
 
         return property(get)
 
-    return type("FusedType", (FusedType,), {m.__name__: on_the_class(m.__name__) for m in snapshots})
+    return type("FusedType", (FusedType,), {name: on_the_class(name) for name in names})

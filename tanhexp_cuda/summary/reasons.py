@@ -50,9 +50,7 @@ class Explainer(TorchFunctionMode):
                 call.reason = call.gate_obstacle(x, up) or written
         self.clock += 1
         earlier = [self.after_norms[x] for x in inputs if x in self.after_norms]
-        module = next(
-            (first for first in map(_first_argument, _frames()) if isinstance(first, nn.Module)), None
-        )
+        module = _innermost(nn.Module)
         if earlier and func in (Tensor.add, Tensor.add_, Tensor.__radd__):
             self.after_norms[y] = max(earlier)  # The latest norm's reason covers the sum.
         elif name in _NORMS or is_norm(unfused_class(type(module))):
@@ -71,6 +69,11 @@ def _first_argument(frame: FrameType) -> Any:
     return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
 
 
+def _innermost(kind: type) -> Any:
+    """The instance of `kind` whose method is running."""
+    return next((first for first in map(_first_argument, _frames()) if isinstance(first, kind)), None)
+
+
 def _activation_obstacle(activation: nn.Module | None) -> str | None:
     """Why the activation was called as a module, or None if a chain ran it."""
     if activation is None or all(frame.f_code is not Activation.forward.__code__ for frame in _frames()):
@@ -83,8 +86,7 @@ def _activation_obstacle(activation: nn.Module | None) -> str | None:
 def _norm_obstacle(norm: Any, function: str) -> str:
     if not is_norm(unfused_class(type(norm))):
         return f"{type(norm).__name__} calls the function {function}, and is not a norm that fuse knows"
-    call = next((first for first in map(_first_argument, _frames()) if isinstance(first, NormCall)), None)
-    if call is None:
+    if (call := _innermost(NormCall)) is None:
         return _call_obstacle("its norm", norm)
     frame = _frames((*_PLUMBING, "torch.nn.modules.", "timm.layers.", "torchvision.ops."))[0]
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()

@@ -93,8 +93,8 @@ def test_compiles_to_the_fused_op(device, twins_of, name, compiled_as_large):
 @pytest.mark.parametrize(
     ("norm", "shape", "expected"),
     [
-        (nn.GroupNorm(2, 4), (3, 4), []),
-        (nn.GroupNorm(2, 4), (3, 4, 1, 1), []),
+        (nn.GroupNorm(2, 4), (3, 4), [NORM]),
+        (nn.GroupNorm(2, 4), (3, 4, 1, 1), [NORM]),
         (nn.GroupNorm(2, 4), (3, 4, 2), [NORM]),
         (nn.InstanceNorm1d(4), (3, 4, 5), [NORM]),
         (nn.InstanceNorm3d(4), (1, 4, 2, 3, 2), [NORM]),
@@ -107,6 +107,11 @@ def test_compiles_to_the_fused_op(device, twins_of, name, compiled_as_large):
 )
 def test_other_ranks_and_unbatched_input(device, twins_of, norm, shape, expected):
     assert twins_of(copy.deepcopy(norm)).fused_with(sample(device, *shape)) == expected
+
+
+def test_group_norm_still_refuses_one_value(device, twins_of):
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        twins_of(nn.GroupNorm(4, 4)).fused(sample(device, 1, 4))
 
 
 def test_instance_norm_still_refuses_one_value(device, twins_of):

@@ -153,8 +153,9 @@ def test_a_random_parametrization_is_drawn_once(device, x, index, name, as_modul
 def test_a_patch_may_wrap_the_fused_method(device, x, name, written_to):
     source = """
 class Block(Parts):
-    def helper(self, x):
+    def aliased(self, x):
         return self.act(self.norm(x))
+    helper = aliased
     def forward(self, x):
         return self.helper(x)
 """

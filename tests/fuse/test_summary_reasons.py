@@ -115,21 +115,23 @@ def test_fuse_and_the_module_give_one_reason(device, norm, expected, as_module):
 
 
 @pytest.mark.parametrize(
-    ("build", "sizes", "expected"),
+    ("build", "expected"),
     [
-        (lambda: MobileOneBlock(32, 32), [3], "more than one sum"),
-        (lambda: FCOSClassificationHead(32, 1, 2, num_convs=1), [[3, 1]], "one value for each sample"),
-        (lambda: BitGroupNormActivation(BitConfig(), 32), [3], "Activation calls the function group_norm"),
+        (lambda: MobileOneBlock(32, 32), "more than one sum"),
+        (lambda: BitGroupNormActivation(BitConfig(), 32), "Activation calls the function group_norm"),
     ],
-    ids=["MobileOne", "FCOS", "BiT"],
+    ids=["MobileOne", "BiT"],
 )
-def test_real_blocks(device, build, sizes, expected):
-    def image(size):
-        return (
-            list(map(image, size))
-            if isinstance(size, list)
-            else torch.randn(2, 32, size, size, device=device)
-        )
-
-    (reason,) = reasons(fuse(replace_activations(build().to(device))), *map(image, sizes))
+def test_real_blocks(device, build, expected):
+    model = fuse(replace_activations(build().to(device)))
+    (reason,) = reasons(model, torch.randn(2, 32, 3, 3, device=device))
     assert expected in reason
+
+
+def test_a_detectors_head_has_a_reason_only_for_the_level_that_is_not_fused(device):
+    model = fuse(replace_activations(FCOSClassificationHead(32, 1, 2, num_convs=1).to(device)))
+    levels = [torch.randn(2, 32, size, size, device=device) for size in (3, 2, 1)]
+    assert reasons(model, levels) == []
+    model.conv[0] = nn.Identity()
+    (row,) = summary(model, ([levels[0], levels[1].mT],)).converted
+    assert row.fused_with == ("conv.1",) and "neither contiguous" in row.unfused_because[0]
