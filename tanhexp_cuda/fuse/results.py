@@ -149,8 +149,9 @@ class WaitingNorm(Result):
             norm_has_backward = x.requires_grad or _any_gradient(call.weight, call.bias)
             if norm_has_backward or _any_gradient(residual, activation.alpha, activation.a):
                 if exposes_residual and not _is_saved_for(x, residual):
-                    residual = residual.clone()
-                call.x = x if self.x_is_private or (call.saves_input and norm_has_backward) else x.clone()
+                    residual = torch.clone(residual)  # fastai's `clone` method drops the metadata.
+                if not (self.x_is_private or (call.saves_input and norm_has_backward)):
+                    call.x = torch.clone(x)
         if x.dtype is not call.dtype and residual is None and _is_in_autocast_dtype(x):
             wide_dtype, call.dtype = call.dtype, x.dtype
             return WaitingCast(call.run_with(activation, None), wide_dtype)

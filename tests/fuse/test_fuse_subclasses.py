@@ -24,6 +24,10 @@ class MetaTensor(torch.Tensor):
 
     __torch_function__.__func__.__module__ = "monai.data.meta_tensor"
 
+    def clone(self):
+        """Drops the metadata, as fastai's tensor does."""
+        return with_source(self.as_subclass(torch.Tensor).clone(), None)
+
 
 def with_source(x, name):
     x = x.as_subclass(MetaTensor)
