@@ -55,4 +55,9 @@ inline void require(bool valid) {
                     "The public functions say which one, and what was expected.");
 }
 
+// FSDP frees the storage under its parameters. The address of a view with an offset is not null even then.
+inline void require_storage(const Tensor& t) {
+  TORCH_CHECK(t.unsafeGetTensorImpl()->storage_initialized(), "tanhexp_cuda: a tensor's storage was freed");
+}
+
 }  // namespace tanhexp

@@ -24,10 +24,10 @@ class Channels {
   // The kernels read `t` where it lies, in its own dtype, so `t` must outlive the passes.
   ChannelValue value(const OptionalTensor& t, double number_if_absent = 0) {
     if (!present(t)) return ChannelValue::constant(number_if_absent);
+    require_storage(*t);
     // An in-place kernel must not overwrite values that it has yet to read.
     const bool copy = t->is_alias_of(x_) || (t->dim() > 1 && !t->is_contiguous());
     const Tensor& values = copy ? copies_.emplace_back(t->clone(at::MemoryFormat::Contiguous)) : *t;
-    TORCH_CHECK(values.const_data_ptr() || t->numel() == 0, "tanhexp_cuda: a parameter's storage was freed");
     const bool is_shared = t->numel() == 1;
     if (!is_shared) span_channels();
     return ChannelValue::in_memory(values.const_data_ptr(), is_shared ? 0 : channel_step(values),

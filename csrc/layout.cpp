@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "arguments.h"
+
 namespace tanhexp {
 namespace {
 
@@ -116,6 +118,7 @@ void run_pass(const AnyPass& pass, Axes axes, at::TensorList inputs, at::TensorL
 
   Tensor input_copies[kMaxInputs], output_copies[kMaxOutputs];
   for (size_t k = 0; k < inputs.size(); ++k) {
+    require_storage(inputs[k]);
     const std::optional<int64_t> pitch = order.pitch(inputs[k], split);
     if (!pitch) input_copies[k] = order.empty_dense(x).copy_(inputs[k]);
     const void* data = (pitch ? inputs[k] : input_copies[k]).const_data_ptr();

@@ -101,6 +101,19 @@ def test_running_statistics_that_overlap_themselves_are_refused(device):
     assert mean == 0 and (var == 1).all()
 
 
+@pytest.mark.parametrize("offset", [0, 8])
+@pytest.mark.parametrize("name", ["x", "weight", "running_var"])
+def test_a_tensor_whose_storage_was_freed_is_refused(device, name, offset):
+    """FSDP's parameters are views of one flat tensor, whose storage is freed between uses."""
+    given = {key: torch.ones(CHANNELS, device=device) for key in ("running_mean", "running_var", "weight")}
+    given["x"] = torch.randn(9, CHANNELS, device=device)
+    flat = torch.ones(offset + given[name].numel(), device=device, dtype=torch.bfloat16)
+    given[name] = flat[offset:].view_as(given[name])
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage was freed"):
+        batch_norm_tanhexp(given.pop("x"), **given, training=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=dtype_name)
 @pytest.mark.parametrize("shared", [False, True], ids=["per_channel", "shared"])
 @pytest.mark.parametrize(
