@@ -13,7 +13,7 @@ from .replace.pretrained import from_pretrained
 from .sharding import shard_activations
 from .summary import summary
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "BatchNormTanhExp",

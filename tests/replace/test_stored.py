@@ -21,8 +21,8 @@ from tanhexp_cuda import LazyLearnableTanhExp, LearnableTanhExp, from_pretrained
 
 RELEASES = sorted(folder.name for folder in stored.FIXTURES.iterdir())
 SINCE_0_3 = [release for release in RELEASES if release not in ("0.1.0", "0.2.0")]
-# Pickles hold these names, and the next release's fixtures will. Empty this when you write those.
-UNRELEASED = {"tanhexp_cuda.replace.hooks.SecondName", "tanhexp_cuda.replace.saving.ConvertedNames"}
+# The names that pickles have gained since the last release. Empty this set when you write the next fixtures.
+UNRELEASED = set()
 load = partial(torch.load, weights_only=False)
 
 
