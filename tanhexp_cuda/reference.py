@@ -100,8 +100,7 @@ class Clamped(Formula):
         if is_exporting() or torch.jit.is_tracing():
             # onnxruntime would quantise the outputs of Clip and Add, and 8 bits are too few for the range
             # of p or of u. It leaves Min and Sub in floating point.
-            cap = cap if isinstance(cap, Tensor) else torch.full((), cap, dtype=z.dtype, device=z.device)
-            u = torch.minimum(p, cap).exp()
+            u = torch.minimum(p, cap if isinstance(cap, Tensor) else _portable_constant(cap, p)).exp()
             return _times(z * (u if _is_zero(a) else u - -a).tanh(), term.up)
         t = _shifted(p.clamp(max=cap).exp(), a).tanh()
         y = _passing_bad_gradients(z * t, t, alpha) if torch.is_grad_enabled() else z * t
@@ -307,6 +306,14 @@ def _polynomial(coefficients: Sequence[Coefficient], x: Tensor) -> Coefficient:
     for coefficient in reversed(coefficients[:-1]):
         total = _shifted(_scaled(x, total), coefficient)
     return total
+
+
+def _portable_constant(number: float, like: Tensor) -> Tensor:
+    """`number` as a tensor that does not tie a captured model to the device of `like`."""
+    # A trace records the device even of `new_full`. Every device accepts a CPU tensor with no dimensions.
+    if torch.jit.is_tracing():
+        return torch.full((), number, dtype=like.dtype, device="cpu")
+    return like.new_full((), number)
 
 
 def _careful_value(term: Term) -> Tensor:

@@ -149,7 +149,8 @@ def _move_toward(running: tuple[Any, ...], mean: Tensor, var: Tensor, count: Ten
     unbiased = var * (count / (count - 1).clamp(min=1))
     for statistic, observed in zip(running, (mean, unbiased), strict=True):
         wide = cast(statistic, mean.dtype)
-        statistic.copy_(wide + (observed - wide) * (count > 1) * momentum)
+        # Adding a share of `observed - wide` would round away a small variance when the momentum is 1.
+        statistic.copy_(torch.where(count > 1, wide * (1 - momentum) + observed * momentum, wide))
 
 
 def _update_statistics(

@@ -251,6 +251,17 @@ def test_a_recomputed_batch_norm_updates_its_statistics_once(means, backend, dev
             assert_matches((actual, list(model.buffers())), (expected, list(twin.buffers())))
 
 
+@pytest.mark.parametrize(("before", "momentum"), [(1.0, 1.0), (torch.inf, 0.1)])
+def test_running_statistics_far_from_the_batchs_move_as_torchs_do(before, momentum, device):
+    """A momentum of 1 is the first step of a cumulative average, as in `swa_utils.update_bn`."""
+    x = torch.randn(64, 2, device=device) * 1e-4 + 1e-3
+    ours, native = ([torch.full_like(x[0], before) for _ in range(2)] for _ in range(2))
+    compiled = torch.compile(tanhexp_cuda.batch_norm_tanhexp, backend="aot_eager", fullgraph=True)
+    compiled(x, *ours, training=True, momentum=momentum)
+    torch.nn.functional.batch_norm(x, *native, training=True, momentum=momentum)
+    torch.testing.assert_close(ours, native, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_a_norm_may_run_unfused_and_then_fused_before_one_backward(backend, device):
     """The native call saves the running statistics, and refuses them if their version has changed."""

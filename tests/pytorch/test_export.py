@@ -99,6 +99,14 @@ def test_jit_trace(device, path):
         assert_trains_like(script, model.exact_copy(), device)
 
 
+@pytest.mark.parametrize("capture", ["export", pytest.param("trace", marks=needs_jit_trace)])
+def test_a_capture_runs_on_another_device_than_its_example(capture, device):
+    model, example = tanhexp_cuda.TanhExp(), (torch.empty(5, device="meta"),)
+    captured = traced(model, example) if capture == "trace" else torch.export.export(model, example).module()
+    x = torch.linspace(-4, 100, 5, device=device)
+    torch.testing.assert_close(captured(x), x * x.exp().tanh())
+
+
 @needs_jit_trace
 @pytest.mark.not_emulated
 @pytest.mark.slow
