@@ -7,7 +7,5 @@ from .coefficient_gradients import COEFFICIENT_GRADIENTS
 from .gate import GATE
 from .group_norm import GROUP_NORM
 
-OPS = (ACTIVATION, GATE, COEFFICIENT_GRADIENTS, BATCH_NORM, GROUP_NORM)
-
-for _op in OPS:
+for _op in (ACTIVATION, GATE, COEFFICIENT_GRADIENTS, BATCH_NORM, GROUP_NORM):
     registration.define_op(_op)

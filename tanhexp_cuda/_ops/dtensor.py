@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from . import OPS
 from .description import Arguments, Kind, Op
+from .registration import defined_ops
 
 
 class _Layout:
@@ -116,7 +116,7 @@ def _register(name: str, rule: Callable[..., Any]) -> None:
 
 
 _register("snapshot", _snapshot)
-for _op in OPS:
+for _op in defined_ops:
     if _op.has_backward_kernel:
         _register(_op.name, partial(_forward, _op))
         _register(f"{_op.name}_backward", partial(_backward, _op))

@@ -16,6 +16,7 @@ from .description import Elementwise, Kind, Op
 from .transforms import batching_rule, formula_for, tangent_of
 
 library = torch.library.Library("tanhexp_cuda", "DEF")
+defined_ops: list[Op] = []
 
 # jit.trace, and the vmap behind `is_grads_batched=True`, can hold only standard ops.
 _STANDARD_OPS_KEYS = ("Batched", "Tracer")
@@ -125,6 +126,7 @@ def define_op(op: Op) -> None:
             signature = f"(Tensor?[] tangents, {arguments}) -> Tensor"
             _define_composite(f"{op.name}_tangent", signature, partial(tangent_of, op))
     op.define_helpers()
+    defined_ops.append(op)
 
 
 # A copy that Inductor cannot remove. It drops a clone, and then saves for backward what is about to change.

@@ -35,8 +35,6 @@ def part_of(module):
 
 def test_there_is_no_import_cycle():
     imports = {module: set(imports_of(module)) for module in FILES}
-    # DTensor's rules build on all the ops. The first DTensor loads them, because they are slow to import.
-    imports["tanhexp_cuda._ops.routing"].discard("tanhexp_cuda._ops.dtensor")
     order = graphlib.TopologicalSorter(imports).static_order()
     assert set(order) == set(FILES)
 
