@@ -65,9 +65,10 @@ def standard_cases(device: str) -> list[Case]:
 def chosen_cases(options: argparse.Namespace) -> list[Case]:
     shared = {name: getattr(options, name) for name in (*_SHARED_OPTIONS, *_FLAGS)}
     if options.shape:
+        has_channels = all(len(shape) > 1 for shape in options.shape)
         combinations = itertools.product(
             options.op or ["plain"],
-            options.form or FORMS,
+            options.form or [form for form in FORMS if has_channels or form != "per_channel"],
             options.shape,
             options.dtype or ["bfloat16" if options.device == "cuda" else "float32"],
             options.layout or ["contiguous"],

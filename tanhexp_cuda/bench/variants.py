@@ -23,7 +23,7 @@ ORIGINAL = "as it is"
 
 
 class Variants:
-    """Makes steps of copies of a model. The copies share one copy of the weights, which no step updates."""
+    """Makes steps of copies of a model. The copies share their weights, which no step updates."""
 
     def __init__(
         self, model: nn.Module, inputs: ExampleInputs, convert: Callable[[nn.Module], object] | None
@@ -59,7 +59,8 @@ class Variants:
 
     @functools.cached_property
     def converted(self) -> nn.Module:
-        model = _copy_of(self.original, share_weights=True)
+        # The user's function may cast or rewrite the weights, which must not reach the model as it is.
+        model = _copy_of(self.original, share_weights=self.convert is None)
         if self.convert is not None:
             result = self.convert(model)
             model = result if isinstance(result, nn.Module) else model

@@ -64,6 +64,12 @@ def test_a_bad_option_is_told_the_good_ones(bench, capsys, options, message):
     assert stop.value.code and message in f"{stop.value.code} {capsys.readouterr().err.splitlines()[-1:]}"
 
 
+def test_a_flat_shape_gets_the_forms_that_need_no_channels(device, capsys):
+    assert command.main(["bench", "--device", device, "--shape", "50", "--seconds", "0", "--peers"]) == 0
+    printed = capsys.readouterr().out
+    assert "plain fixed 50" in printed and "plain learned 50" in printed
+
+
 def test_a_case_that_runs_out_of_memory_is_reported(bench, capsys):
     huge, small = bench(f"--shape {2**58} 4x6 --peers")
     assert (huge["note"], huge["microseconds"]) == ("out of memory", "") and float(small["microseconds"]) > 0

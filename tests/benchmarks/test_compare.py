@@ -161,6 +161,22 @@ def test_a_conversion_of_the_users_own_is_kept(device, converted_by):
     assert held["formula"] > held["converted"] > held["fused"]
 
 
+def test_what_convert_does_to_the_weights_stays_out_of_the_model_as_it_is(device):
+    def convert(model):
+        for weight in model.parameters():
+            nn.init.zeros_(weight)
+        replace_activations(model)
+
+    seen = []
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU()).to(device)
+    model[1].register_forward_hook(
+        lambda module, _, y: seen.append(bool(y.any())) if isinstance(module, nn.ReLU) else None
+    )
+    result = compare(model, torch.randn(16, 8, device=device), convert=convert, tasks="training")
+    assert column(result, "first_loss")["converted"] == 0
+    assert len(seen) > 1 and all(seen)
+
+
 def test_a_lazy_model_stays_unsized():
     model = nn.Sequential(nn.LazyLinear(8), LazyLearnableTanhExp(), nn.Linear(8, 1))
     assert not notes(compare(model, torch.randn(4, 3)))
