@@ -1,4 +1,4 @@
-"""Between full-size tensors and values per channel, in plain PyTorch ops."""
+"""Casts, broadcasts and sums between full-size tensors and values per channel, in plain PyTorch ops."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ def arithmetic_type(x: Tensor) -> torch.dtype:
 
 
 def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """`values.to(dtype)`, which would leave two nodes in an exported graph even when it does nothing."""
+    """Like `values.to(dtype)`, but a cast that changes nothing leaves no nodes in an exported graph."""
     return values if values.dtype == dtype else values.to(dtype)
 
 
@@ -23,7 +23,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def promoted(x: Tensor, other: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Both in one dtype, as the kernels read them. Autocast may hand us two."""
+    """Both tensors in one dtype, as the kernels need. Under autocast their dtypes may differ."""
     if other is None or other.dtype == x.dtype:
         return x, other
     dtype = torch.promote_types(x.dtype, other.dtype)
@@ -50,13 +50,13 @@ def along(values: Tensor, x: Tensor, dim: int) -> Tensor:
     summed_by_autograd = values.requires_grad and torch.is_grad_enabled() and not recorded
     # On torch 2.11 a DTensor cannot expand a sharded dimension of size 1.
     if summed_by_autograd and type(values) is Tensor and 1 < len(shape) < x.dim():
-        # Autograd then sums over the batch and over the plane apart, as `sum_except` does.
+        # Autograd then sums over the batch and over the plane in two steps, as `sum_except` does.
         return values.expand(x.shape[-len(shape) :])
     return values
 
 
 def sum_except(terms: Tensor, *kept: int) -> Tensor:
-    # One dimension is summed pairwise; several at once are summed serially, which drifts.
+    # torch sums one dimension pairwise, but several dimensions serially, which loses accuracy.
     trailing = max(kept) + 1
     if terms.dim() > trailing + 1 and not is_distributed(terms):
         # The vmap behind `is_grads_batched=True` has no rule for `flatten`.

@@ -1,10 +1,10 @@
 """The public functions.
 
-An eager call goes straight to the extension, which returns None for whatever it does not handle: a tensor
-subclass, a device with no kernel, a bad argument. A subclass's `__torch_function__` then gets the whole call,
-and usually makes it again with the overrides switched off, which the extension accepts. The remaining calls,
-and compiled ones, go to the op's description in `_ops/`, which checks them and chooses between the kernels
-and the reference.
+An eager call goes straight to the extension, which returns None for a tensor subclass, a device with no
+kernel or a bad argument. A subclass's `__torch_function__` then gets the whole call. That method usually
+repeats the call with the overrides switched off, and the extension accepts the repeated call. All other
+calls, and compiled calls, go to the op's description in `_ops/`, which checks the arguments and chooses
+between the kernels and the reference.
 """
 
 from typing import Any
@@ -33,7 +33,7 @@ def tanhexp(
     Args:
         x: A float16, bfloat16, float32 or float64 tensor of any shape and strides.
         alpha, a: Each a number, a tensor of one element, or a 1-D tensor of `x.size(dim)` elements.
-        dim: The channel dimension. It is ignored when nothing is per channel.
+        dim: The channel dimension, which is ignored when nothing is per channel.
         bias: A 1-D tensor of `x.size(dim)` elements.
         inplace: Overwrite and return `x`.
     """
@@ -82,7 +82,7 @@ def batch_norm_tanhexp(
     """`tanhexp(F.batch_norm(x, ...) + residual, alpha, a)`, with no normalised tensor written or saved.
 
     The positional arguments are those of `torch.nn.functional.batch_norm`. With a `process_group`, training
-    takes the statistics over the batches of all its ranks, as `nn.SyncBatchNorm` does.
+    takes the statistics over the batches of all the group's ranks, as `nn.SyncBatchNorm` does.
     """
     options = (running_mean, running_var, weight, bias, training, momentum, eps)
     if not is_compiling() and loader.extension is not None and process_group is None:
@@ -112,7 +112,7 @@ def group_norm_tanhexp(
     """`tanhexp(F.group_norm(x, ...) + residual, alpha, a)`, with no normalised tensor written or saved.
 
     The positional arguments are those of `torch.nn.functional.group_norm`. With as many groups as channels,
-    this is InstanceNorm.
+    the norm is InstanceNorm.
     """
     options = (num_groups, weight, bias, eps)
     if not is_compiling() and loader.extension is not None:

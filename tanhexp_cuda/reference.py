@@ -1,4 +1,4 @@
-"""The formula in plain PyTorch ops, for wherever the kernels cannot run or something must see through them.
+"""The formula in plain PyTorch ops, for devices with no kernels and for tracers that need standard ops.
 
 The names p, u, t and s, and D(n) for the n-th derivative in x, are those of `csrc/formula.h`.
 """
@@ -19,14 +19,14 @@ Gradients = dict[str, Tensor]
 
 _aten = torch.ops.aten
 
-# exp() is exactly 0 at the lower bound, and still finite at the upper.
+# exp() is exactly 0 at the lower bound, and still finite at the upper bound.
 _EXPONENT_BOUNDS = {torch.float32: (-110.0, 88.7), torch.float64: (-750.0, 709.7)}
-# Past this, tanh is 1 and its slope is lost in the rounding of float64.
+# Past this argument, tanh is 1 and its slope is lost in the rounding of float64.
 _SATURATION = 24.0
 
 
 class Term(NamedTuple):
-    """`D(order)(z) * up`, with any per-channel alpha and a along `dim`. Every op ends in one."""
+    """`D(order)(z) * up`, with any per-channel alpha and a along `dim`. Every op ends in a term."""
 
     z: Tensor
     alpha: Coefficient
@@ -46,9 +46,9 @@ class Formula:
         raise NotImplementedError
 
     def gradients(self, term: Term, grad: Tensor, wanted: Collection[str]) -> Gradients:
-        """The wanted ones among the gradients of "z", "up", "alpha" and "a".
+        """The gradients of whichever of "z", "up", "alpha" and "a" are wanted.
 
-        By default they are the values of other terms, so autograd can differentiate them again.
+        By default each gradient is the value of another term, which autograd can differentiate again.
         """
         gradients = {}
         if "z" in wanted:
@@ -61,7 +61,7 @@ class Formula:
     def deferred_gradients(
         self, make_term: Callable[[], Term], grad: Tensor, wanted: Collection[str]
     ) -> Gradients:
-        """`gradients`, for a term with no `up` whose z takes work that some formulas can spare."""
+        """`gradients` of a term with no `up`. A formula that kept the slope never computes the term's z."""
         return self.gradients(make_term(), grad, wanted)
 
     def _times_gradient(self, term: Term, grad: Tensor) -> Tensor:
@@ -78,19 +78,19 @@ class Formula:
 
 
 class Careful(Formula):
-    """As accurate as the kernels, for any order of derivative, in the term or by autograd."""
+    """As accurate as the kernels for derivatives of any order, whether the term or autograd takes them."""
 
     def value(self, term: Term) -> Tensor:
         return derivative(term) if term.order else _times(_careful_value(term), term.up)
 
 
 class Clamped(Formula):
-    """The formula as one would type it, with a cap on the exponent: for exports, and for Inductor to fuse."""
+    """The typed formula with a cap on the exponent: for exports, and for Inductor to fuse."""
 
     def value(self, term: Term) -> Tensor:
         z, alpha, a = _broadcast(term)
         # The cap is where tanh has saturated, which keeps derivatives of every order finite.
-        lowest_a = -math.exp(_EXPONENT_BOUNDS[z.dtype][1]) / 2  # Below this, exp(cap) would overflow.
+        lowest_a = -math.exp(_EXPONENT_BOUNDS[z.dtype][1]) / 2  # A lower a would overflow exp(cap).
         cap: Coefficient
         if isinstance(a, Tensor):
             cap = (_SATURATION - 2 * a.detach().clamp(lowest_a, 0.0)).log()
@@ -99,7 +99,7 @@ class Clamped(Formula):
         p = _scaled(z, alpha)
         if is_exporting() or torch.jit.is_tracing():
             # onnxruntime would quantise the outputs of Clip and Add, and 8 bits are too few for the range
-            # of p or of u. It leaves Min and Sub in floating point.
+            # of p or of u. onnxruntime leaves Min and Sub in floating point.
             u = torch.minimum(p, cap if isinstance(cap, Tensor) else _portable_constant(cap, p)).exp()
             return _times(z * (u if _is_zero(a) else u - -a).tanh(), term.up)
         t = _shifted(p.clamp(max=cap).exp(), a).tanh()
@@ -108,7 +108,7 @@ class Clamped(Formula):
 
 
 class Kept(NamedTuple):
-    """What a lean forward leaves for backward besides the inputs: t and u, or df/dz and perhaps f."""
+    """What a lean forward saves for backward besides the inputs: either t and u, or df/dz and perhaps f."""
 
     t: Tensor | None = None
     u: Tensor | None = None
@@ -125,10 +125,10 @@ _OVERWRITING = SimpleNamespace(
 
 
 class Lean(Formula):
-    """A value and first derivatives in few passes over memory, which autograd must not record.
+    """The value and first derivatives in few passes over memory. Autograd must not record these ops.
 
     With e = sigmoid(-2|u + a|), s/4 is e * (1 - e), which does not cancel as 1 - t*t does. torch's
-    `sigmoid_backward` multiplies by that in one pass.
+    `sigmoid_backward` multiplies by e * (1 - e) in one pass.
 
     Intermediate results are overwritten unless `overwrites` is false. A subclass with its own dispatch may
     lack the in-place ops, and cannot be written into a plain tensor.
@@ -150,7 +150,7 @@ class Lean(Formula):
     def value_for_training(self, term: Term) -> Tensor:
         """`value`, which also sets `kept`, so that backward needs neither exp nor tanh."""
         learns = any(isinstance(value, Tensor) and value.requires_grad for value in (term.alpha, term.a))
-        # For 16-bit input only a 16-bit slope is worth keeping, and it is too coarse for further arithmetic.
+        # For 16-bit input only a 16-bit slope saves memory, and it is too coarse for sums or a gate.
         if self.is_half and (learns or term.up is not None or term.z.dtype.itemsize > 2):
             return self.value(term)
         z, alpha, a = _broadcast(term)
@@ -205,7 +205,7 @@ class Lean(Formula):
         return gradients
 
     def _bounded_exponent(self, z: Tensor, alpha: Coefficient) -> Tensor:
-        """p, as a new tensor."""
+        """Returns p as a new tensor, which the caller may overwrite."""
         bounds = _EXPONENT_BOUNDS[z.dtype]
         return z.clamp(*bounds) if _is_one(alpha) else self.ops.clamp(z * alpha, *bounds)
 
@@ -216,7 +216,7 @@ class Lean(Formula):
         return torch.addcmul(t, _aten.sigmoid_backward.grad_input(p, e, grad_input=p), u, value=4, out=p)
 
     def _tanh_and_sigmoid(self, u: Tensor, a: Coefficient) -> tuple[Tensor, Tensor]:
-        """t and e. u is left as it is."""
+        """Returns t and e, without overwriting u."""
         argument = _shifted(u, a)
         e = self._sigmoid_of_minus_twice(argument, a)
         return u.tanh() if argument is u and not self.is_half else self._tanh_overwriting(argument, e, a), e
@@ -228,10 +228,10 @@ class Lean(Formula):
         return self.ops.sigmoid(doubled)
 
     def _tanh_overwriting(self, argument: Tensor, e: Tensor | None, a: Coefficient) -> Tensor:
-        """t. Only 16-bit input needs e, and leaves `argument` as it is."""
+        """Returns t, written over `argument`. For 16-bit input, t comes from e and `argument` survives."""
         if e is None or not self.is_half:
             return self.ops.tanh(argument)
-        # This is within 5e-5, and far cheaper than tanh. |t| is 1 - 2e, or |u + a| where that would cancel.
+        # |t| is 1 - 2e, or |u + a| where 1 - 2e cancels: within 5e-5 of tanh, and far cheaper.
         bound = torch.rsub(e, 1 + 2**-22, alpha=2)
         if _is_never_negative(a):
             return self.ops.clamp(bound, max=argument)
@@ -241,7 +241,7 @@ class Lean(Formula):
         """z*t, but 0 at an infinite z where t is 0. The result may be written over `spare`."""
         if not self.overwrites:
             return torch.where(t == 0, 0.0, z) * t
-        # This op is that `where` in one pass, and on a CPU several times as fast.
+        # `hardshrink_backward` is the `where` above in one pass, and on a CPU is several times as fast.
         y = torch.empty_like(t) if spare is None else spare
         return _aten.hardshrink_backward.grad_input(z, t, 0, grad_input=y).mul_(t)
 
@@ -249,14 +249,14 @@ class Lean(Formula):
 def derivative(term: Term, in_alpha: int = 0, in_a: int = 0, factors: Sequence[Tensor] = ()) -> Tensor:
     """The term's derivative of any orders in alpha and a, for each element, times `factors`.
 
-    The i-th derivative of f in alpha is x^(i+1) times the i-th of t in p. Leibniz's rule gives its
-    derivatives in x. Each x is paired with an alpha where possible, as their product p is bounded.
+    The i-th derivative of f in alpha is x^(i+1) times the i-th derivative of t in p. Leibniz's rule
+    then gives the derivatives in x. Each x is paired with an alpha where possible, as p is bounded.
     """
     z, alpha, a = _broadcast(term)
     p, u, argument = _bounded(z, alpha, a)
     saturated = argument.abs() == _SATURATION
     t = _tanh(argument)
-    # The first form cancels near saturation, and the slope of the second near 0.
+    # 1 - t*t cancels near saturation, and the slope of the sigmoids' product cancels near 0.
     s = torch.where(
         argument.abs() < 1, 1 - t * t, 4 * torch.sigmoid(2 * argument) * torch.sigmoid(-2 * argument)
     )
@@ -275,7 +275,7 @@ def derivative(term: Term, in_alpha: int = 0, in_a: int = 0, factors: Sequence[T
     steps = reversed(range(min(order, power) + 1))
     weighted = [_scaled(of_t(in_alpha + order - k), math.comb(order, k) * math.perm(power, k)) for k in steps]
     y = _polynomial(weighted, p)
-    # The factors come after the first x, and may keep its higher powers in range.
+    # The factors come after the first x, and may keep the higher powers of x in range.
     unpaired = [z] * (power - order) + [alpha] * (order - power)
     for factor in (*unpaired[:1], term.up, *factors, *unpaired[1:]):
         y = y if factor is None or _is_one(factor) else y * factor
@@ -285,7 +285,10 @@ def derivative(term: Term, in_alpha: int = 0, in_a: int = 0, factors: Sequence[T
 
 @cache
 def _tanh_derivative_over_s(order: int) -> tuple[int, ...]:
-    """As a polynomial in t, lowest power first. If one is s*P, the next is s*((1 - t*t)*P' - 2*t*P)."""
+    """A derivative of tanh divided by s, as a polynomial in t with the lowest power first.
+
+    If one derivative is s*P, the next derivative is s*((1 - t*t)*P' - 2*t*P).
+    """
     if order == 1:
         return (1,)
     previous = (0, *_tanh_derivative_over_s(order - 1), 0, 0)
@@ -301,7 +304,7 @@ def _partitions(items: int, parts: int) -> int:
 
 
 def _polynomial(coefficients: Sequence[Coefficient], x: Tensor) -> Coefficient:
-    """Lowest power first."""
+    """The value at x of the polynomial whose coefficients start at the lowest power."""
     total = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = _shifted(_scaled(x, total), coefficient)
@@ -324,9 +327,9 @@ def _careful_value(term: Term) -> Tensor:
 
 
 def _bounded(z: Tensor, alpha: Coefficient, a: Coefficient) -> tuple[Tensor, Tensor, Tensor]:
-    """p, u and u + a, each held within the range where it still matters.
+    """p, u and u + a, each clamped to the range in which it still affects the result.
 
-    A clamp's derivative is a mask, which drops an `inf * 0` where a product would keep it.
+    A clamp's derivative is a mask, which drops an `inf * 0` where a product would give NaN.
     """
     p = _scaled(z, alpha).clamp(*_EXPONENT_BOUNDS[z.dtype])
     u = p.exp()
@@ -334,8 +337,8 @@ def _bounded(z: Tensor, alpha: Coefficient, a: Coefficient) -> tuple[Tensor, Ten
 
 
 def _tanh(argument: Tensor) -> Tensor:
-    """Autograd takes the slope of torch's tanh as 1 - t*t, which cancels near saturation."""
-    # The derivatives of sign, and the second of abs, are lazy zero tensors, on which DTensor fails.
+    """tanh with an accurate slope. Autograd would use 1 - t*t, which cancels near saturation."""
+    # The derivative of sign and the second derivative of abs are lazy zero tensors, which break DTensor.
     sign = argument.detach().sign()
     magnitude = argument * sign
     # The sigmoid is taken twice, since the gradient of 2 * sigmoid would overflow at the largest x.

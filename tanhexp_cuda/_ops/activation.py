@@ -23,8 +23,8 @@ class ActivationOp(Elementwise):
         if not inplace:
             return routing.run_elementwise(self, given)
         x = given["x"]
-        # Backward needs the inputs as they were, and a parameter may be a view of x. Under compile, x may
-        # also share its memory with an input of the graph, which is overwritten for real.
+        # Backward needs the inputs' old values, and a parameter may be a view of x. Under compile, x may
+        # also share its memory with an input of the graph, and the compiled call overwrites that input.
         opaquely = routing.compiles_backward(given) and (base_of(x) is not x or not x.requires_grad)
         return x.copy_(routing.run_elementwise(self, routing.copied(given, self.tensors, opaquely=opaquely)))
 

@@ -2,7 +2,7 @@
 
 With `training`, mean and var must be x's own, and the gradient allows for their dependence on x. Updating the
 running statistics is left to batch_moments, so this op has no side effects. In Python the arguments may also
-hold "ranks", the processes that share the batch, and "count", their number of values in each channel.
+hold "ranks", the processes that share the batch, and "count", the batch's number of values in each channel.
 """
 
 from collections.abc import Collection
@@ -39,7 +39,7 @@ class BatchNorm(Norm):
     statistics_op = "batch_moments"
 
     def call(self, given: Arguments, momentum: float, process_group: Any) -> Tensor:
-        """`given` has the running statistics as mean and var."""
+        """In `given`, "mean" and "var" are the running statistics."""
         checks.check(self, given)
         checks.check_number("momentum", momentum)
         x, running = given["x"], (given["mean"], given["var"])
@@ -47,7 +47,7 @@ class BatchNorm(Norm):
         formula = routing.choose(self, given)
         if not given["training"]:
             if routing.needs_graph(given.values()) and not is_exporting() and not torch.jit.is_tracing():
-                # The statistics may be updated before backward, and no version counter would tell.
+                # The statistics may be updated before backward, with no change to their version counters.
                 given = routing.copied(given, ("mean", "var"), opaquely=routing.compiles_backward(given))
             return routing.run(self, given, formula)
 
@@ -60,7 +60,7 @@ class BatchNorm(Norm):
             raise ValueError(
                 f"Expected more than 1 value per channel when training, got input size {x.shape}"
             )
-        # A compiled backward may find the moments again, and would then need the old running statistics.
+        # A compiled backward may recompute the moments, and would then need the old running statistics.
         if formula is None and not is_distributed(x) and not is_compiling():
             mean, var = _ops.batch_moments(
                 routing.in_one_dtype(self, given)["x"].detach(), *running, momentum
@@ -166,8 +166,8 @@ def _update_statistics(
     if is_dynamo_compiling() and not is_exporting() and not are_func_transforms_active():
         aliases = running_mean.data, running_var.data
         return _move_toward(aliases, mean, var, torch.full_like(mean, count), momentum)
-    # Other tracers cannot follow `.data`. F.batch_norm does the writing instead, each time from
-    # two rows that have the wanted moment exactly.
+    # Other tracers cannot follow `.data`. F.batch_norm writes each statistic instead, from a batch of
+    # two rows that has exactly the wanted mean or variance.
     spread = (var.clamp(min=0) * (count / (2 * count - 2))).sqrt()
     new_mean, new_var = cast(running_mean, mean.dtype), cast(running_var, mean.dtype)
     F.batch_norm(torch.stack((mean, mean)), new_mean, new_var.clone(), training=True, momentum=momentum)

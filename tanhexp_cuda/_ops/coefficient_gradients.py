@@ -1,7 +1,8 @@
-"""coefficient_gradients: those of alpha and a in the backward of D(order)(x) * up, as a differentiable op.
+"""coefficient_gradients: alpha's and a's gradients in the backward of D(order)(x) * up, as an op.
 
 Dimension 0 of x holds samples, and the result has shape (2, samples, channels), with one channel if neither
-coefficient has more. `incoming` is the gradient of that backward. Only the op itself has a kernel.
+coefficient is per channel. `incoming` is the gradient that the backward received. The op is differentiable,
+but its own backward has no kernel.
 """
 
 from collections.abc import Collection

@@ -10,15 +10,15 @@ import torch
 
 from .._torch_compat import add_to_compile_cache_keys, lower_in_one_layout
 
-# The kernels take any strides, and the fake kernels say which strides the results then have. Without the
-# second tag, Inductor would copy each input back to the layout that it had in eager mode.
+# The kernels take any strides, and the fake kernels say which strides the results then have. Without
+# `flexible_layout`, Inductor would copy each input back to the input's layout in eager mode.
 TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 
 
 def announcing(name: str, fake: Callable[..., Any], full_size: Sequence[int]) -> Callable[..., Any]:
     """The op's fake kernel, which first prepares the compiler for the op.
 
-    That cannot be done on import: the compiler takes seconds to load, and its settings belong to one thread.
+    The compiler cannot be prepared on import: it takes seconds to load, and its settings are per thread.
     But the compiler always runs the fake kernel before it looks a graph up in its caches, or lowers the op.
 
     Args:

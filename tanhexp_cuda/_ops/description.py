@@ -1,13 +1,14 @@
-"""How an op is described. Its schema, fake kernel, checks, and rules for vmap and DTensor follow from that.
+"""An op's description, from which its schema, fake kernel, checks and rules for vmap and DTensor follow.
 
 Every differentiable op follows one convention, on which `csrc/autograd.cpp` relies:
 
     NAME(x, alpha?, a?, more tensors..., alpha_value, a_value, options...) -> y
     NAME_backward(grad, the same arguments, wanted) -> the wanted gradients
-    NAME_tangent(tangents, the same arguments) -> y's tangent, for the ops that have one
+    NAME_tangent(tangents, the same arguments) -> y's tangent, for the ops with `has_tangent`
 
-`alpha_value` and `a_value` count where the tensor is None. `wanted` and `tangents` have an entry for each
-tensor argument. NAME_composite and NAME_backward_composite give the same through other differentiable ops.
+`alpha_value` and `a_value` apply where the tensor is None. `wanted` and `tangents` have an entry for each
+tensor argument. NAME_composite and NAME_backward_composite give the same results through other
+differentiable ops.
 """
 
 from collections.abc import Collection, Sequence
@@ -33,19 +34,19 @@ class Kind(Enum):
 
 class Op:
     name: ClassVar[str]
-    more_tensors: ClassVar[dict[str, Kind]]  # After x, alpha and a.
-    options: ClassVar[dict[str, str]]  # With their types in the schema.
-    required: ClassVar[tuple[str, ...]] = ()  # Of `more_tensors`; the others may be None.
+    more_tensors: ClassVar[dict[str, Kind]]  # The tensor arguments after x, alpha and a.
+    options: ClassVar[dict[str, str]]  # Each option's name, and its type in the schema.
+    required: ClassVar[tuple[str, ...]] = ()  # The names in `more_tensors` that may not be None.
     has_backward_kernel: ClassVar[bool] = True
     statistics_op: ClassVar[str | None] = None  # The op that gives the arguments "mean" and "var".
-    public_names: ClassVar[dict[str, str]] = {}  # For messages, where the public function's differ.
+    public_names: ClassVar[dict[str, str]] = {}  # The public function's names, for error messages.
 
     def __init__(self) -> None:
         self.tensors = {"x": Kind.FULL_SIZE, "alpha": Kind.COEFFICIENT, "a": Kind.COEFFICIENT}
         self.tensors |= self.more_tensors
 
     def term(self, given: Arguments) -> Term:
-        """What the op computes, with everything before the formula done in plain ops."""
+        """The term that the op computes, with everything before the formula done in plain ops."""
         raise NotImplementedError
 
     def backward(
@@ -58,11 +59,11 @@ class Op:
         return cast(formula.value(self.term(given)), given["x"].dtype)
 
     def differentiable_arguments(self, given: Arguments) -> Arguments:
-        """The same, but any that were computed from x are computed again, so that autograd follows them."""
+        """`given`, with the arguments that depend on x recomputed, so that autograd records them."""
         return given
 
     def check(self, given: Arguments) -> None:
-        """Raises for what `checks.check` cannot know from the kinds. x is known to be a good tensor."""
+        """Raises for faults that `checks.check` cannot see from the kinds. x is already a valid tensor."""
 
     def channel_dim(self, given: Arguments) -> int:
         return given.get("dim", 1)
@@ -72,7 +73,10 @@ class Op:
         return given["x"]
 
     def beats_inductor(self, given: Arguments) -> bool:
-        """On a GPU. Inductor reaches the memory floor on simple forms, and can fuse their neighbours in."""
+        """Whether the kernel should be faster on a GPU than Inductor's code.
+
+        Inductor reaches the memory floor on simple forms, and can fuse the neighbouring ops in.
+        """
         return True
 
     def can_shard(self, dim: int, given: Arguments) -> bool:
@@ -80,7 +84,7 @@ class Op:
         return True
 
     def define_helpers(self) -> None:
-        """Defines any further dispatcher ops that go with this one."""
+        """Defines any further dispatcher ops that this op needs."""
 
     def statistics_on_shards(self, x: Tensor, options: tuple[Any, ...], ranks: Any) -> tuple[Tensor, Tensor]:
         return getattr(torch.ops.tanhexp_cuda, str(self.statistics_op))(x, *options)
@@ -123,7 +127,7 @@ class Elementwise(Op):
     has_tangent: ClassVar[bool] = True
 
     def term_tangents(self, tangents: dict[str, Tensor], given: Arguments) -> dict[str, Tensor]:
-        """The tangents of the term's "z" and "up", where they have one."""
+        """The tangents of the term's "z" and "up", for whichever has a tangent."""
         raise NotImplementedError
 
     def unpacked(self, given: Arguments) -> Arguments:
@@ -135,5 +139,8 @@ class Elementwise(Op):
         return self.run_kernel(given), 0
 
     def run_with_batch_in_channels(self, given: Arguments, sizes: tuple[int, ...]) -> tuple[Tensor, int]:
-        """The same, where the channel dimension is made of `sizes`: the batch, then any real channels."""
+        """The result for vmap and its batch dimension, when the channel dimension holds vmap's batch.
+
+        `sizes` splits the channel dimension into the batch and any real channels.
+        """
         return self.run_kernel(given).unflatten(given["dim"], sizes), given["dim"]

@@ -17,15 +17,15 @@ from .registration import defined_ops
 
 
 class _Layout:
-    """How one call's tensors lie on the mesh, which follows from x.
+    """How one call's tensors lie on the mesh, which follows from the placements of x.
 
-    Like `synchronised.GroupRanks`, it has the collectives that a training BatchNorm needs.
+    Like `synchronised.GroupRanks`, a layout has the collectives that a training BatchNorm needs.
     """
 
     def __init__(self, op: Op, given: Arguments) -> None:
         self.whole = x = given["x"]
         self.channel_dim = op.channel_dim(given) % max(x.dim(), 1)
-        # The function is not linear, so partial sums are completed.
+        # TanhExp is not linear, so a partial sum must be completed first.
         self.placements: list[Placement] = [
             p if type(p) is Shard and op.can_shard(p.dim, given) else Replicate() for p in x.placements
         ]
@@ -68,7 +68,7 @@ class _Layout:
 
 
 def _on_meta(value: Any) -> Any:
-    """For the fake kernel, which knows the shape and strides of the whole result."""
+    """A DTensor as a meta tensor, from which the fake kernel gives the whole result's shape and strides."""
     if not isinstance(value, DTensor):
         return value
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")

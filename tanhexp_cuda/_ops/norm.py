@@ -14,21 +14,22 @@ from .description import Arguments, Op
 class Norm(Op):
     """f((x - mean) / deviation * weight + bias + residual), with channels along dimension 1.
 
-    Channels' sums have shape (channels,) or (samples, channels); `for_channels` spreads a statistic to it.
+    The channels' sums have shape (channels,) or (samples, channels). `for_channels` spreads a statistic to
+    that shape.
     """
 
     def channel_sums(self, values: Tensor) -> Tensor:
         raise NotImplementedError
 
     def means(self, sums: Tensor, given: Arguments) -> Tensor:
-        """From channels' sums to means in the shape of the statistics."""
+        """Turns the channels' sums into means, in the shape of the statistics."""
         raise NotImplementedError
 
     def for_channels(self, statistic: Tensor, given: Arguments) -> Tensor:
         return statistic
 
     def has_own_statistics(self, given: Arguments) -> bool:
-        """Whether mean and var are those of x, and so depend on it."""
+        """Whether mean and var are the moments of x, and so depend on x."""
         return True
 
     def check(self, given: Arguments) -> None:
@@ -45,7 +46,7 @@ class Norm(Op):
             raise ValueError(f"eps is {eps}, expected a {'positive' if positive else 'non-negative'} number")
 
     def moments(self, given: Arguments) -> tuple[Tensor, Tensor]:
-        """The mean and the biased variance, from differences to a first estimate, which do not cancel."""
+        """The mean and the biased variance, taken about an estimate of the mean to avoid cancellation."""
         x = widened(given["x"])
         estimate = self.means(self.channel_sums(x.detach()), given)
         centred = x - self._broadcast(self.for_channels(estimate, given), x)
@@ -53,7 +54,7 @@ class Norm(Op):
         return estimate + shift, self.means(self.channel_sums(centred * centred), given) - shift * shift
 
     def differentiable_arguments(self, given: Arguments) -> Arguments:
-        # Widened once, so that the parts of a second derivative cancel before they are rounded.
+        # x is widened once, so that the parts of a second derivative cancel before they are rounded.
         given = {**given, "wide_x": widened(given["x"])}
         if not self.has_own_statistics(given):
             return given
@@ -89,7 +90,7 @@ class Norm(Op):
     def weighted_means(
         self, dz_sums: Tensor, product_sums: Tensor, scale: Tensor, given: Arguments
     ) -> tuple[Tensor, Tensor]:
-        """For each channel, the means of dz * scale and dz * scale * (x - mean) over its group."""
+        """For each channel, the means of dz * scale and dz * scale * (x - mean) over the channel's group."""
         offset, slope = (self.means(sums * scale, given) for sums in (dz_sums, product_sums))
         return self.for_channels(offset, given), self.for_channels(slope, given)
 

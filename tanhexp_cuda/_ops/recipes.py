@@ -8,7 +8,7 @@ from .description import Op
 
 
 def offer_recipe(op: Op, output: Tensor, flat: list[object]) -> None:
-    """The Function must have run the kernel of `op` on the arguments `flat`, and saved their tensors."""
+    """The Function must have run the kernel of `op` on the arguments `flat`, and saved those tensors."""
     if torch.compiler.is_compiling() or not output.requires_grad:
         return
     hooks = innermost_saved_tensors_hooks()

@@ -1,4 +1,4 @@
-"""Defines the dispatcher ops in Python, so that they exist with no compiler. C++ only implements them."""
+"""Defines the dispatcher ops in Python, so that the ops exist with no compiler. C++ adds the kernels."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ defined_ops: list[Op] = []
 _STANDARD_OPS_KEYS = ("Batched", "Tracer")
 _FUNC_TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 
-# jit.trace warns of every `if` on a size. Ours, like those that torch silences in its own code, are checks.
+# jit.trace warns of every `if` on a size. Ours only check arguments, so their warnings are silenced.
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"tanhexp_cuda\.")
 
 
@@ -36,7 +36,7 @@ def define(
     mutates: bool = False,
     full_size: Sequence[int] = (0,),
 ) -> None:
-    """An op that has a kernel.
+    """Defines an op that has a kernel.
 
     Args:
         composite: Takes a formula, and then the op's arguments.
@@ -77,7 +77,7 @@ def _define_composite(name: str, signature: str, composite: Callable[..., Any]) 
 
 
 def schema_arguments(op: Op) -> str:
-    """Without the type of x."""
+    """The schema's arguments, without the type of x, which differs for the in-place op."""
     tensors = [
         name if name == "x" else f"Tensor{'' if name in op.required else '?'} {name}" for name in op.tensors
     ]
@@ -129,7 +129,7 @@ def define_op(op: Op) -> None:
     defined_ops.append(op)
 
 
-# A copy that Inductor cannot remove. It drops a clone, and then saves for backward what is about to change.
+# A copy that Inductor cannot remove. Inductor would drop a clone, and save a tensor that is about to change.
 define("snapshot", "(Tensor x) -> Tensor", torch.empty_like, lambda _, x: x.clone())
 library.impl("snapshot", Tensor.clone, "CompositeExplicitAutograd")
 torch.library.register_autograd("tanhexp_cuda::snapshot", lambda _, grad: grad, lib=library)

@@ -60,7 +60,7 @@ def run(op: Op, given: Arguments, formula: Formula | None) -> Tensor:
 
 
 def run_elementwise(op: Op, given: Arguments) -> Tensor:
-    """Chooses and runs. A jagged tensor goes as its dense values, which have no batch dimension."""
+    """Chooses and runs. A jagged tensor is run as its dense values, which have no batch dimension."""
     x = given["x"]
     if not x.is_nested:
         return run(op, given, choose(op, given))
@@ -92,7 +92,7 @@ def compiles_backward(given: Arguments) -> bool:
 
 
 def copied(given: Arguments, names: Iterable[str], *, opaquely: bool) -> Arguments:
-    """With copies of these tensors for backward to read. Inductor removes a copy that is not opaque to it."""
+    """`given`, with the named tensors copied for backward. Inductor removes a copy that is not opaque."""
     copy = torch.ops.tanhexp_cuda.snapshot if opaquely else torch.clone
     return {**given, **{name: copy(given[name]) for name in names if isinstance(given[name], Tensor)}}
 
@@ -100,7 +100,7 @@ def copied(given: Arguments, names: Iterable[str], *, opaquely: bool) -> Argumen
 def completed(sums: Tensor) -> Tensor:
     """Has a DTensor add up its ranks' partial sums, as any op that is not linear does.
 
-    So would `redistribute`, but on torch 2.11 it drops second derivatives.
+    `redistribute` would also add the sums up, but on torch 2.11 it drops second derivatives.
     """
     return sums.clamp(max=torch.inf) if is_distributed(sums) else sums
 
@@ -122,14 +122,14 @@ def _compiles_kernel(op: Op, given: Arguments) -> bool:
         return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # Slow to import.
 
-    # A size that may vary is not asked about: that would add a guard, and so a recompilation.
+    # Comparing a size that may vary would add a guard, and so a recompilation.
     if statically_known_true(x.numel() <= SMALL_UNDER_COMPILE):
         return False
     return not traits_of(x.device).leaves_simple_forms_to_inductor or op.beats_inductor(given)
 
 
 def separated(op: Op, given: Arguments) -> tuple[Any, ...]:
-    """For an autograd Function: the op, its numbers and options, and then its tensors."""
+    """The arguments of an autograd Function: the op, its numbers and options, and then its tensors."""
     others = {name: v for name, v in given.items() if name in op.options or not isinstance(v, Tensor)}
     return op, others, *[given[name] if name not in others else None for name in op.tensors]
 
@@ -143,7 +143,7 @@ def in_order(op: Op, gradients: Gradients, wanted: Collection[str]) -> tuple[Ten
 
 
 class _LeanFunction(torch.autograd.Function):
-    """First-order training with no kernels. It keeps no more tensors than the typed formula does."""
+    """First-order training with no kernels, saving no more tensors than the typed formula does."""
 
     @staticmethod
     def forward(ctx: Any, op: Op, others: Arguments, *tensors: Tensor | None) -> Tensor:

@@ -1,7 +1,7 @@
 """A training BatchNorm whose batch spans several processes, as for SyncBatchNorm and DTensor.
 
-There is one collective in forward and one in backward. Both carry what torch's SyncBatchNorm sends, so a rank
-that runs that layer unfused, for the sake of a hook say, stays in step with those that fuse it.
+Forward and backward each have one collective, which carries what torch's SyncBatchNorm sends. So a rank that
+runs the norm unfused, because of a hook for example, stays in step with the ranks that fuse the norm.
 """
 
 from collections.abc import Collection

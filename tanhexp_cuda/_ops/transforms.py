@@ -36,7 +36,7 @@ class OnKernels(Formula):
         if term.order >= HIGHEST_ORDER:
             return CAREFUL.coefficient_gradients(term, grad, names)
         (alpha, alpha_value), (a, a_value) = _split(term.alpha), _split(term.a)
-        # The op takes a dimension of samples first.
+        # `coefficient_gradients` takes a dimension of samples first.
         z, dim = term.z[None], 1 + term.dim % max(term.z.dim(), 1)
         up = None if term.up is None else cast(term.up, z.dtype)[None]
         sums = _ops.coefficient_gradients.default(
@@ -55,7 +55,7 @@ _ON_KERNELS = OnKernels()
 
 
 def formula_for(flat: Sequence[Any]) -> Formula:
-    """For a composite op. A subclass with its own dispatch, such as DTensor, knows only the standard ops."""
+    """The formula for a composite op. A subclass with its own dispatch knows only the standard ops."""
     return _ON_KERNELS if all_have_native_dispatch(flat) else CAREFUL
 
 
@@ -65,7 +65,7 @@ def tangent_of(
     given = op.unflatten(flat)
     tangents = {name: t for name, t in zip(op.tensors, flat_tangents, strict=True) if t is not None}
     term, of_term = op.term(given), op.term_tangents(tangents, given)
-    # An elementwise derivative is the same in both directions.
+    # An elementwise derivative is the same in forward and reverse mode.
     parts = [formula.gradients(term, tangent, [name])[name] for name, tangent in of_term.items()]
     for name in ("alpha", "a"):
         if name in tangents:
@@ -77,7 +77,7 @@ def tangent_of(
 def batching_rule(
     op: Elementwise, info: Any, batch_dims: Sequence[int | None], *flat: Any
 ) -> tuple[Tensor, int]:
-    """One call for vmap's whole batch, which comes first, or joins the channels if a parameter is batched."""
+    """One call for vmap's whole batch. The batch goes first, or joins the channels of a batched parameter."""
     given, size = op.unflatten(flat), info.batch_size
     batched = {name: dim for name, dim in zip(op.tensors, batch_dims, strict=False) if dim is not None}
     tensors = [name for name in op.tensors if isinstance(given[name], Tensor)]
