@@ -114,7 +114,8 @@ def lower_in_one_layout(op: Any, positions: Sequence[int]) -> None:
     lowering = sys.modules.get("torch._inductor.lowering")
     if lowering is None or op in lowering.lowerings:
         return
-    from torch._inductor import ir
+    from torch._inductor import ir, pattern_matcher
+    from torch._inductor.fx_passes import post_grad
     from torch._inductor.virtualized import V
     from torch._prims_common import is_contiguous_or_false
 
@@ -140,7 +141,14 @@ def lower_in_one_layout(op: Any, positions: Sequence[int]) -> None:
                 arguments[position] = ir.ExternKernel.require_stride_order(given[position], order)
         return lowering.fallback_handler(op)(*arguments)
 
+    def keep_inputs_dense(match: Any, *_: object, **__: object) -> None:
+        """On a GPU Inductor pads the strides of odd planes, and the kernels would have to copy such input."""
+        match.output_node().meta["dislike_padding"] = True
+
     lowering.lowerings[op] = lower
+    last_pass: Any = post_grad.pass_patterns[-1]
+    every_call = pattern_matcher.CallFunctionVarArgs(op)
+    pattern_matcher.register_graph_pattern(every_call, pass_dict=last_pass)(keep_inputs_dense)
 
 
 def without_donated_buffers() -> AbstractContextManager[object]:

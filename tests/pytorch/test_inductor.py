@@ -74,6 +74,16 @@ class BetweenOtherLayers(nn.Module):
         return ops.batch_norm_tanhexp(c[2](x), None, None, p[2], None, True, residual=x * 2).mean((2, 3))
 
 
+class OddPlanes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(16) + 0.5)
+
+    def forward(self, x, ops):
+        x = ops.batch_norm_tanhexp(F.avg_pool2d(x, 2), None, None, self.weight, None, True)
+        return ops.group_norm_tanhexp(x.sin(), 4, self.weight, residual=x * 2).sin()
+
+
 def train(model, x, ops):
     return with_gradients(lambda x: model(x, ops), [x], model.parameters()), list(model.buffers())
 
@@ -125,6 +135,13 @@ def test_what_inductor_computes_for_an_op_comes_in_the_layout_of_x(layout, dynam
     x = torch.randn(SHAPE, device=device).to(memory_format=layout).requires_grad_()
     model = BetweenOtherLayers().to(device, memory_format=layout)
     assert_right_with_no_copy_inside_an_op(model, x, dynamic=dynamic)
+
+
+def test_inductor_does_not_pad_what_it_computes_for_an_op(device):
+    """Inductor pads only on a GPU by default, and only unaligned strides of more than 1024 elements."""
+    x = torch.randn(2, 16, 70, 70, device=device, requires_grad=True)
+    with torch._inductor.config.patch(disable_padding_cpu=False, layout_optimization=False):
+        assert_right_with_no_copy_inside_an_op(OddPlanes().to(device), x)
 
 
 @pytest.mark.not_emulated
