@@ -12,10 +12,9 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from .._layers.known import EXCLUDED, has_own_forward
-from .._layers.norms import is_norm
 from .._model.sites import excluded, find_sites
 from ..modules import Activation, check_model
-from .classes import asks_for_a_class, fused_class, restore_fused
+from .classes import asks_for_a_class, fused_class, is_link, restore_fused
 from .metaclass import FusedType, unfused_class
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -45,7 +44,7 @@ def fuse(model: Model, *, exclude: str | Iterable[str] = ()) -> Model:
     for module in left_out:
         vars(module)[EXCLUDED] = True
     class_for = cache(fused_class)
-    for module in _holders_of_chains(model, False, cache(asks_for_a_class)):
+    for module in _holders_of_chains(model, False, cache(asks_for_a_class), cache(is_link)):
         # Removing a parametrization expects the class that it gave the module.
         if not (module in left_out or is_parametrized(module)):
             # A wrapper's own __setattr__ may pass the class on to the module that it wraps.
@@ -80,15 +79,15 @@ def _restore_classes(model: nn.Module) -> None:
 
 
 def _holders_of_chains(
-    module: nn.Module, is_in_a_holder: bool, asks: Callable[..., bool]
+    module: nn.Module, is_in_a_holder: bool, asks: Callable[..., bool], links: Callable[..., bool]
 ) -> Iterator[nn.Module]:
     """Each module with a norm or TanhExp at hand, and those inside it that a chain may pass through."""
     members = module.modules() if is_in_a_holder or asks(type(module)) else _at_hand(module)
-    holds = any(issubclass(kind, Activation) or is_norm(kind) for kind in {type(module), *map(type, members)})
+    holds = any(map(links, {type(module), *map(type, members)}))
     if holds:
         yield module
     for child in module.children():
-        yield from _holders_of_chains(child, holds, asks)
+        yield from _holders_of_chains(child, holds, asks, links)
 
 
 def _at_hand(module: nn.Module) -> Iterator[nn.Module]:

@@ -63,7 +63,8 @@ class Chain:
     def leave(self, value: Any) -> Any:
         """`real`, for what a method returns to code that has no part in this chain."""
         if value is self.waiting and isinstance(value, WaitingNorm) and is_private(value):
-            value.call.obstacle = "its norm ends a method that is decorated, hooked or has more arguments"
+            method = "is decorated, is hooked, has more arguments, or has a caller that is not rewritten"
+            value.call.obstacle = f"its norm ends a method that {method}"
         return self.real(value)
 
     def children(self, module: Any) -> Any:
@@ -114,6 +115,7 @@ class Chain:
         was_private, call = is_private(value), kind(norm, self.real(value), forward)
         if call.obstacle is None:
             self.waiting = WaitingNorm(call, was_private)
+            self.waiting.branch_input = value.branch_input if was_private else None
             return self.waiting
         return Result(call.run_alone()) if call.gives_a_new_tensor() else call.run_alone()
 
@@ -162,13 +164,16 @@ class Chain:
         return waiting
 
     def _call_pure(self, layer: Any, function: Any, value: Any) -> Any:
-        if value is self.waiting and isinstance(value, WaitingCast) and is_private(value):
+        branch_input = value.branch_input if (was_private := is_private(value)) else None
+        if value is self.waiting and isinstance(value, WaitingCast) and was_private:
             value = self._take().x  # No mode can have changed while it waited, so autocast is still on.
         if type(x := self.read(value)) is not Tensor and not is_ordinary(x):
             return layer(self.real(x))
         weight, bias = stored_tensor(layer, "weight"), stored_tensor(layer, "bias")
         if bias is None or self.waiting is not None or not _adds_bias_apart(layer, x):
-            return Result(function(x, weight, bias))
+            result = Result(y := function(x, weight, bias))
+            result.branch_input = x if not was_private and _saved_its_input(layer, x, y) else branch_input
+            return result
         self.waiting = WaitingBias(function(x, weight, None), bias, layer)
         return self.waiting
 
@@ -177,6 +182,7 @@ class Chain:
         if value is self.waiting and was_private:
             if isinstance(value, WaitingNorm) and value.call.takes_activation(call):
                 result = self._take().run_with(call)
+                result.branch_input = value.branch_input
                 self.waiting = result if type(result) is WaitingCast else None
                 return result
             if isinstance(value, WaitingBias) and call.fits(value.x, 1):
@@ -191,6 +197,12 @@ class Chain:
                 self.waiting = WaitingActivation(call, x)
                 return self.waiting
         return Result(call.run(x))
+
+
+def _saved_its_input(layer: Any, x: Tensor, y: Tensor) -> bool:
+    """A convolution that casts or pads its input first saves only the copy, and so may a Linear."""
+    is_direct = type(layer) is not nn.Linear and layer.padding_mode == "zeros" and layer.padding != "same"
+    return is_direct and y.requires_grad and y.dtype is x.dtype
 
 
 def _adds_bias_apart(layer: Any, x: Tensor) -> bool:

@@ -14,9 +14,10 @@ from torch import fx, nn
 
 from .._layers import activations, known, norms, observing
 from .._layers.known import forward_name
-from .._layers.norms import NORMS_WITH_ACTIVATION, NormCall, norm_named
+from .._layers.norms import NORMS_WITH_ACTIVATION, NormCall, is_norm, norm_named
 from .._model.methods import nested_code
 from .._torch_compat import compile_only_inlined, stored_tensor
+from ..modules import Activation
 from . import chain, results
 from .chain import Chain
 from .metaclass import metaclass_for, unfused_class
@@ -48,6 +49,12 @@ def restore_fused(original: type) -> nn.Module:
 restore_fused.__module__ = "tanhexp_cuda.fuse"
 
 
+def is_link(kind: type) -> bool:
+    """Whether the class is a norm or a TanhExp, or calls the function `tanhexp`."""
+    codes = (inner for _, _, code in _methods(kind) for inner in nested_code(code))
+    return issubclass(kind, Activation) or is_norm(kind) or any("tanhexp" in code.co_names for code in codes)
+
+
 def asks_for_a_class(kind: type) -> bool:
     """Whether the class's `forward` uses `type()` or `__class__`, which rewriting keeps as they were."""
     codes = (inner for _, _, code in _methods(kind) for inner in nested_code(code))
@@ -70,12 +77,12 @@ def _new_class(kind: Any) -> Any:
         ]
     # A registry of subclasses must not hear of this one.
     namespaces: dict[type, dict[str, Any]] = {kind: {"__init_subclass__": lambda *_, **__: None}}
-    snapshots = {}
+    names = {}
     for owner, name, function in methods:
         if function is not None:
-            method, snapshots[method] = _until_patched(owner, name, function)
-            namespaces.setdefault(owner, {})[name] = method
-    if not snapshots:
+            method = namespaces.setdefault(owner, {})[name] = _until_patched(owner, name, function)
+            names[method] = name
+    if not names:
         return kind
     # Each class's rewritten methods go just before it, so that super() reaches those of its base.
     bases: list[type] = []
@@ -85,8 +92,7 @@ def _new_class(kind: Any) -> Any:
     namespace |= {"__reduce_ex__": _reduce, "_call_in_chain": _in_chain_until_patched(kind, in_chain)}
     for name in ("__setstate__", "recompile") if issubclass(kind, fx.GraphModule) else ("__setstate__",):
         namespace[name] = _in_the_original_class(name)
-    metaclass = metaclass_for({name for _, name, function in methods if function}, snapshots)
-    fused = metaclass(kind.__name__, tuple(bases), namespace)
+    fused = metaclass_for(names)(kind.__name__, tuple(bases), namespace)
     fused._fused_class = fused
     return fused
 
@@ -119,24 +125,17 @@ def _mixin(owner: Any, methods: dict[str, Any]) -> type:
     return type(owner.__name__, (root,), {**_names(owner), **generic, **methods})
 
 
-def _until_patched(owner: type, name: str, function: Any) -> tuple[Any, Callable[[], Any]]:
-    """A method that calls `function` until the original is patched or reloaded, and its snapshot."""
+def _until_patched(owner: type, name: str, function: Any) -> Any:
+    """A method that calls `function` until the original is patched or reloaded."""
     original = getattr(owner, name)
     code = original.__code__
 
-    # torch.compile's guards need the snapshot to have the same closure as the method.
-    def new_method(follows_patches: bool) -> Any:
-        def method(*args: Any, **kwargs: Any) -> Any:
-            current = getattr(owner, name)
-            if current is original:
-                return (function if current.__code__ is code else current)(*args, **kwargs)
-            return (current if follows_patches else function)(*args, **kwargs)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        current = getattr(owner, name)
+        return (function if current is original and current.__code__ is code else current)(*args, **kwargs)
 
-        method.__code__ = method.__code__.replace(co_name=name)  # torch.compile keeps its cache on the code.
-        return update_wrapper(method, original)
-
-    pinned = new_method(False)
-    return new_method(True), lambda: pinned if getattr(owner, name) is original else getattr(owner, name)
+    method.__code__ = method.__code__.replace(co_name=name)  # torch.compile keeps its cache on the code.
+    return update_wrapper(method, original)
 
 
 def _in_chain_until_patched(kind: Any, function: Any) -> Any:

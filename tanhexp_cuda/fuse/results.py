@@ -32,6 +32,8 @@ class Result:
     """
 
     run_alone: Any
+    # The input that the first convolution of this branch saved, where the chain ran every layer since.
+    branch_input: Tensor | None = None
 
     def __init__(self, tensor: Any = None) -> None:
         self.tensor = tensor
@@ -142,7 +144,7 @@ class WaitingNorm(Result):
     def run_with(self, activation: ActivationCall) -> Result:
         call, x, residual = self.call, self.call.x, self.residual
         self.call = self.residual = None
-        exposes_residual = residual is not None and not self.residual_is_private
+        exposes_residual = not (residual is None or self.residual_is_private or residual is self.branch_input)
         if (exposes_residual or not self.x_is_private) and torch.is_grad_enabled():
             # The fused op saves x and the residual, which the separate layers may not. Copy them if the
             # caller could still overwrite them.
@@ -181,7 +183,7 @@ def _any_gradient(*inputs: Any) -> bool:
 
 
 def _is_saved_for(output: Tensor, x: Tensor) -> bool:
-    """Whether the backward of `output` already needs `x` unchanged, as a block's first convolution does."""
+    """Whether the backward of `output` already needs `x` unchanged, where `branch_input` cannot tell."""
     if is_compiling():
         return False  # The graph cannot be read, and the compiler drops a copy that is not needed.
     source, node = x.grad_fn, output.grad_fn

@@ -5,16 +5,19 @@ import gc
 import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
-from forwards import AWKWARD, FUSABLE, NORM, RESIDUAL, Block, block
+from forwards import AWKWARD, FUSABLE, NORM, RESIDUAL, Block, block, defined
 from torch import nn
 from torch.testing import assert_close
+from torchvision.ops import FrozenBatchNorm2d
 from twins import Twins, convolution_bias_fused, unfused_norms
 
 from tanhexp_cuda import LearnableTanhExp, TanhExp, fuse
 from tanhexp_cuda._layers.observing import observed
+from tanhexp_cuda.fuse import results as fuse_results
 
 
 @pytest.fixture
@@ -73,6 +76,55 @@ def test_the_caller_may_overwrite_a_residual(device, x):
 
     twins = Twins(block("return self.act(self.norm(self.other(x * 2)) + x)"), device)
     assert_close(overwrite_after(twins.fused), overwrite_after(twins.plain))
+
+
+@pytest.mark.parametrize("why", ["same", "circular", "autocast", "no_grad", "unused"])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_a_residual_that_the_convolution_did_not_save_may_be_overwritten(device, x, why):
+    def overwrite_after(model):
+        leaf = x.clone().requires_grad_()
+        residual = leaf * 1
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=why == "autocast"):
+            residual += model(residual)
+        return torch.autograd.grad(residual.square().sum(), leaf)
+
+    first = {
+        "no_grad": "with torch.no_grad():\n y = self.other(x)",
+        "unused": "y = self.other(x)\ny = self.other(x * 2)",
+    }.get(why, "y = self.other(x)")
+    plain = block(f"{first}\nreturn self.act(self.norm(y) + x)")
+    if why == "same":
+        plain.other = nn.Conv1d(4, 4, 2, padding="same", bias=False)
+    elif why == "circular":
+        plain.other = nn.Conv1d(4, 4, 3, padding=1, padding_mode="circular", bias=False)
+    elif why == "autocast":  # This norm widens the convolution's output to the residual's dtype again.
+        plain.other, plain.norm = nn.Conv2d(4, 4, 1, bias=False), FrozenBatchNorm2d(4)
+        plain.conv, x = nn.Identity(), x[..., None].float()
+    twins = Twins(plain, device)
+    assert_close(overwrite_after(twins.fused.to(x.dtype)), overwrite_after(twins.plain.to(x.dtype)))
+
+
+def test_a_plain_residual_block_needs_no_search_of_the_graph(device, x):
+    twins = Twins(
+        block("return self.act(self.norm(self.other(self.act(self.norm(self.other(x))))) + x)"), device
+    )
+    with (
+        mock.patch.object(fuse_results, "_is_saved_for", side_effect=AssertionError),
+        convolution_bias_fused(device, False),
+    ):
+        assert twins.fused_with(x) == [NORM, RESIDUAL]
+
+
+def test_a_module_with_no_layer_of_ours_may_call_the_function(device, x):
+    source = """
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1)
+    def forward(self, x):
+        return tanhexp(self.gate(x)) * self.up(x)
+"""
+    assert Twins(defined(source)["Gate"](), device).fused_with(x) == [("gate",)]
 
 
 @pytest.mark.parametrize(

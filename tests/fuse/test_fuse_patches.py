@@ -77,6 +77,16 @@ def test_a_mock_on_a_fused_class_is_undone(device, x):
     assert type(twins.plain).forward is original and twins.fused_with(x) == [NORM]
 
 
+def test_each_mock_on_a_fused_class_gives_back_what_it_found(device):
+    model = Twins(block("return self.act(self.norm(h))"), device).fused
+    type(model).gain = None
+    with mock.patch.object(type(model), "gain", 3):
+        with mock.patch.object(type(model), "gain", 4):
+            assert model.gain == 4
+        assert model.gain == 3
+    assert model.gain is None
+
+
 def negated(function):
     @wraps(function)
     def wrapper(*args, **kwargs):
