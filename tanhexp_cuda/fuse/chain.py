@@ -112,10 +112,11 @@ class Chain:
 
     def normalise(self, kind: type[NormCall], norm: nn.Module, value: Any, forward: Any) -> Any:
         """Let a norm wait if its input suits the fused op, and otherwise run it."""
-        was_private, call = is_private(value), kind(norm, self.real(value), forward)
+        branch_input = value.branch_input if (was_private := is_private(value)) else None
+        call = kind(norm, self.real(value), forward)
         if call.obstacle is None:
             self.waiting = WaitingNorm(call, was_private)
-            self.waiting.branch_input = value.branch_input if was_private else None
+            self.waiting.branch_input = branch_input
             return self.waiting
         return Result(call.run_alone()) if call.gives_a_new_tensor() else call.run_alone()
 

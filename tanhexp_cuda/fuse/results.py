@@ -42,7 +42,7 @@ class Result:
         self.private_in_grad_mode: bool | None = torch.is_grad_enabled()
 
     def read(self) -> Any:
-        self.private_in_grad_mode = None
+        self.private_in_grad_mode = self.branch_input = None
         if self.tensor is None:
             self.tensor = self.run_alone()
         return self.tensor

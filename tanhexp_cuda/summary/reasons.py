@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._layers.activations import ActivationCall
-from .._layers.known import ACTIVATION, EXCLUDED, forward_name, has_own_forward, is_customised
+from .._layers.known import ACTIVATION, EXCLUDED, forward_name, has_own_forward, is_customised, may_fuse
 from .._layers.norms import NormCall, is_norm
 from ..fuse.metaclass import unfused_class
 from ..fuse.methods import definition_or_obstacle
@@ -95,6 +95,8 @@ def _norm_obstacle(norm: Any, function: str) -> str:
 
 def _call_obstacle(subject: str, layer: nn.Module) -> str:
     """Why `layer` was called as it is in the unfused model."""
+    if not may_fuse():
+        return "it runs under a torch.func transform"
     if is_customised(layer):
         return f"{subject} is excluded" if EXCLUDED in vars(layer) else f"{subject} has hooks or a wrapper"
     frame = next(frame for frame in _frames(_PLUMBING) if _first_argument(frame) is not layer)

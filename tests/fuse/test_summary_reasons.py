@@ -135,3 +135,10 @@ def test_a_detectors_head_has_a_reason_only_for_the_level_that_is_not_fused(devi
     model.conv[0] = nn.Identity()
     (row,) = summary(model, ([levels[0], levels[1].mT],)).converted
     assert row.fused_with == ("conv.1",) and "neither contiguous" in row.unfused_because[0]
+
+
+def test_a_chain_under_a_function_transform(device):
+    model = fuse(block("return torch.vmap(self.shortcut)(x[None])"))
+    model.shortcut = fuse(nn.Sequential(nn.GroupNorm(2, 4), TanhExp()))
+    rows = summary(model.to(device), torch.randn(3, 4, 4, device=device)).converted
+    assert [row.unfused_because for row in rows if row.calls] == [("it runs under a torch.func transform",)]
