@@ -1,15 +1,15 @@
-"""The code and the commands of the manual's page on benchmarking run."""
+"""The code and the commands of the manual's page on benchmarking run, and so does the README's code."""
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
+from manual import DOCS, code_blocks
 
 from tanhexp_cuda.__main__ import main
 from tanhexp_cuda.bench import timing
 
-PAGE = (Path(__file__).parents[2] / "docs" / "benchmarking.md").read_text()
+PAGE = (DOCS / "benchmarking.md").read_text()
 
 pytestmark = pytest.mark.not_emulated
 
@@ -24,11 +24,20 @@ def _as_few_steps_as_possible(monkeypatch):
 @pytest.mark.filterwarnings("error:replace_activations")
 def test_the_code_runs_and_gives_the_variants_that_the_page_lists(device, capsys):
     page = {"__name__": __name__}
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)), page)
+    exec("\n".join(code_blocks("benchmarking.md")), page)
     listed = re.findall(r"^\| ([a-z ]+) \|", PAGE, re.MULTILINE)
     assert [row["variant"] for row in page["result"].rows if row["task"] == "training"] == listed
     printed = capsys.readouterr().out
     assert printed.count("| recomputing") == 2 and "failed" not in printed
+
+
+def test_the_readme_trains_in_less_memory_than_relu(device):
+    rows = []
+    page = {"__name__": __name__, "print": lambda comparison: rows.extend(comparison.rows)}
+    exec("\n".join(code_blocks("../README.md")[1:]), page)  # The first block is the bare formula.
+    peaks = {row["variant"]: row["peak_bytes"] for row in rows if row["task"] == "training"}
+    assert peaks["recomputing"] < 0.8 * peaks["as it is"]
+    assert all(parameter.grad is not None for parameter in page["model"].parameters())
 
 
 @pytest.mark.slow

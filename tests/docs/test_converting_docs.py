@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -11,15 +10,10 @@ from pathlib import Path
 import matplotlib
 import pytest
 import torch
+from manual import code_blocks
 from PIL import Image
 
 import tanhexp_cuda
-
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def code_blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def run(blocks):

@@ -1,23 +1,21 @@
 """The manual's gradcheck file passes on the kernels, and fails on whatever runs in their place."""
 
-import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from manual import DOCS, code_blocks
 from torch.autograd.gradcheck import GradcheckError
 
-PAGE = Path(__file__).parents[2] / "docs" / "gradcheck.md"
 TESTS = ["test_function", "test_learnable_module", "test_fused_block"]
 
 
 @pytest.fixture
 def copied(tmp_path):
     """The page's code as a user's test file."""
-    (code,) = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE)
+    (code,) = code_blocks("gradcheck.md")
     (tmp_path / "test_copied.py").write_text(code)
     return tmp_path / "test_copied.py"
 
@@ -25,7 +23,7 @@ def copied(tmp_path):
 @pytest.mark.slow
 def test_the_file_passes_under_pytest(copied):
     command = [sys.executable, "-m", "pytest", "-q", str(copied)]
-    output = subprocess.check_output(command, cwd=PAGE.parents[1], text=True)
+    output = subprocess.check_output(command, cwd=DOCS.parent, text=True)
     assert f"{6 if torch.cuda.is_available() else 3} passed" in output
 
 

@@ -6,13 +6,12 @@ import io
 import linecache
 import pickle
 import pkgutil
-import re
-from pathlib import Path
 
 import pytest
 import stored
 import torch
 from forwards import NORM, RESIDUAL, Block, block, defined
+from manual import code_blocks
 from torch import nn
 from torch.testing import assert_close
 from twins import Twins, fused_with
@@ -260,8 +259,7 @@ def test_refuses_what_is_not_a_module():
 
 
 def test_the_manual_runs(device):
-    page = (Path(__file__).parents[2] / "docs" / "fusing.md").read_text()
     names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    exec("\n".join(code_blocks("fusing.md")), names)
     assert len(fused_with(names["model"], torch.randn(2, 3, 32, 32))) == 17
     assert_close(names["y"].shape, names["x"].shape)
