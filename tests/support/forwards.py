@@ -2,7 +2,9 @@
 
 import itertools
 import linecache
+import sys
 import textwrap
+import types
 
 import torch
 import torch.nn.functional as F
@@ -71,16 +73,13 @@ class Negating(torch.Tensor):
 
 def defined(source):
     """The names that `source` defines. Its text can be found as that of a notebook's cell can."""
-    file = f"<forward {next(_file_numbers)}>"
+    number = next(_file_numbers)
+    file, module = f"<forward {number}>", types.ModuleType(f"forward_{number}")
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    names = {"torch": torch, "nn": nn, "F": F, "checkpoint": checkpoint, "tanhexp": tanhexp}
-    names |= {
-        "Parts": Parts,
-        "Squared": Squared,
-        "Subclass": Subclass,
-        "Negating": Negating,
-        "__name__": __name__,
-    }
+    sys.modules[module.__name__] = module  # torch 2.11's compiler finds a function's globals by this name.
+    names = vars(module)
+    names |= {"torch": torch, "nn": nn, "F": F, "checkpoint": checkpoint, "tanhexp": tanhexp}
+    names |= {"Parts": Parts, "Squared": Squared, "Subclass": Subclass, "Negating": Negating}
     exec(compile(source, file, "exec"), names)
     return names
 
